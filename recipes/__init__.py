@@ -1,0 +1,1 @@
+"""Built-in recipes (methods), as TOML files."""

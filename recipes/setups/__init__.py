@@ -1,0 +1,1 @@
+"""Built-in setups (a model, data and sizes), as TOML files."""

@@ -1,0 +1,49 @@
+"""Exact match and F1 for answers in words, by SQuAD's conventions."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from rlme import Group, Reward, Sample, final_answer
+
+
+def words(text: str) -> list[str]:
+    """In lower case, without punctuation or articles."""
+    kept = (c for c in text.casefold() if c not in string.punctuation and not unicodedata.category(c).startswith("P"))
+    found = "".join(kept).split()
+    # The choice "A" is not an article.
+    return [word for word in found if word not in ("a", "an", "the")] or found
+
+
+def stated_answer(text: str) -> str:
+    """The box where there is one, else the reply less any reasoning block and any leading "Answer:"."""
+    reply = re.sub(
+        r"^\W*(?:the )?(?:final )?answer(?: is\b:?|:)", "", text.rpartition("</think>")[2], flags=re.IGNORECASE
+    )
+    return re.sub(r"\\text\w*", "", final_answer(text, require_box=True) or reply)
+
+
+class ExactMatch(Reward):
+    """1 where the reply is one of the references, word for word."""
+
+    labels = "required"
+
+    def score(self, groups: Sequence[Group]) -> list[list[float]]:
+        return [[self._best(sample) for sample in group] for group in groups]
+
+    def _best(self, sample: Sample) -> float:
+        reply = words(stated_answer(sample.text))
+        return max(self.compare(reply, words(reference)) for reference in sample.answers or [sample.answer or ""])
+
+    def compare(self, reply: list[str], reference: list[str]) -> float:
+        return float(bool(reply) and reply == reference)
+
+
+class F1(ExactMatch):
+    """The harmonic mean of the precision and the recall of the reply's words, against the best reference."""
+
+    def compare(self, reply: list[str], reference: list[str]) -> float:
+        shared = (Counter(reply) & Counter(reference)).total()
+        return 2 * shared / (len(reply) + len(reference)) if shared else 0.0

@@ -1,0 +1,35 @@
+"""Post-train a language model from a question in plain words instead of labels."""
+
+from typing import TYPE_CHECKING, Any
+
+from rlme.answers import final_answer, reference_answer
+from rlme.core import Context, Group, LanguageModel, Reward, RlmeError, Sample, Score, UserError
+
+if TYPE_CHECKING:
+    from rlme.api.training import train
+    from rlme.runs.folder import Run
+
+__all__ = [
+    "Context",
+    "Group",
+    "LanguageModel",
+    "Reward",
+    "RlmeError",
+    "Run",
+    "Sample",
+    "Score",
+    "UserError",
+    "final_answer",
+    "reference_answer",
+    "train",
+]
+
+_LOADED_ON_USE = {"train": "rlme.api.training", "Run": "rlme.runs.folder"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LOADED_ON_USE:
+        raise AttributeError(f"module 'rlme' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_LOADED_ON_USE[name]), name)

@@ -1,0 +1,63 @@
+"""`rlme data` and `rlme score`: see what training would see, without training."""
+
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from typing import Any
+
+from rlme.api.plan import refuse_unused_judge
+from rlme.cluster.workers import Engines, judge_job, start_workers
+from rlme.codec import Codec
+from rlme.config import Flags, resolve
+from rlme.core import Sample, UserError
+from rlme.data.columns import cell_text, to_problems
+from rlme.data.dataset import load_problems
+from rlme.data.prompts import build_prompts
+from rlme.data.readers import read_rows
+from rlme.runs.display import Display
+from rlme.scoring.context import RewardContext
+from rlme.scoring.samples import make_sample
+from rlme.scoring.scorer import Scorer
+
+
+def show_data(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
+    config = resolve(flags)
+    problems = load_problems(source, config)
+    for prompt in build_prompts(problems, config, Codec(config.model.name, config.model.trust_remote_code)):
+        yield {"prompt": prompt.text, "answer": next(iter(prompt.problem.answers), None)}
+
+
+def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
+    """Rows with the same context and question form a group, as a prompt's samples do in training."""
+    config, display = resolve(flags), Display(stderr=True)
+    problems = to_problems(read_rows(source), config.data, need_question=False)
+    samples: list[Sample] = []
+    groups: dict[Any, list[int]] = {}
+    for index, problem in enumerate(problems):
+        column = next((name for name in problem.row if name.strip().lower() == "completion"), None)
+        if column is None:
+            raise UserError(f"{problem.source} has no `completion`. Put the reply to score in that column.")
+        prompt = "\n".join(filter(None, (problem.context, problem.question)))
+        samples.append(make_sample(problem, cell_text(problem.source, problem.row, column), prompt=prompt))
+        groups.setdefault(prompt or problem.answers, []).append(index)
+
+    with closing(RewardContext(config, problems, display.warn)) as context:
+        scorer = Scorer(context, list(config.reward.items()), problems)
+        refuse_unused_judge(flags.values, context)
+        display.say(f"reward: {scorer.describe()}")
+        jobs = [judge_job(config, handle.codec.name) for handle in context.handles.values()]
+        with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
+            for handle, host in zip(context.handles.values(), hosts, strict=True):
+                handle.worker = Engines([host])
+            results = scorer.score([[samples[index] for index in group] for group in groups.values()])
+    scores = {
+        i: score
+        for group, result in zip(groups.values(), results, strict=True)
+        for i, score in zip(group, result, strict=True)
+    }
+    if failed := sum(score.reward is None for score in scores.values()):
+        message = f"The reward failed on {failed} of {len(samples)} rows ({scorer.last_failure})."
+        if failed == len(samples):
+            raise UserError(f"{message} Mend the reward.")
+        display.warn(message)
+    for index, sample in enumerate(samples):
+        yield {"reward": scores[index].reward, "parts": scores[index].parts, "extracted": sample.extracted}

@@ -1,0 +1,169 @@
+"""The command line. Each command imports its work when it runs, so that help and refusals are quick."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from rlme.core import RlmeError, UserError
+
+if TYPE_CHECKING:
+    from rlme.config import Flags
+
+app = typer.Typer(
+    help="Post-train a language model from a question in plain words instead of labels.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="The method, such as rlvr, rlme or rlme_concise.")]
+Setup = Annotated[str | None, Option(metavar="NAME|FILE", help="Model, data and sizes. Without --model it is small.")]
+Reward = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME[=WEIGHT]",
+        help="verifiable, judge, concise, a plugin, module:object or file.py:object. Repeat to combine.",
+    ),
+]
+Model = Annotated[str | None, Option(metavar="NAME|DIR", help="The model to train.")]
+Judge = Annotated[str | None, Option(metavar="NAME|DIR", help="The judge's model, or self (frozen) or live.")]
+Question = Annotated[
+    str | None, Option(metavar="TEXT", help="A yes/no question for the judge, who then sees the whole reply.")
+]
+Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. Repeatable.")]
+
+_KEYS = {
+    "model": "model.name",
+    "judge": "rewards.judge.model",
+    "question": "rewards.judge.question",
+    "data": "data.train",
+    "eval_data": "data.eval",
+    "engine": "rollout.engine",
+    "workers": "rollout.workers",
+    "ray": "cluster.ray",
+}
+
+
+def _flags(recipe: str | None, setup: str | None, assignments: list[str] | None, **values: Any) -> "Flags":
+    from rlme.config import Flags
+
+    by_key = {_KEYS.get(name, name): value for name, value in values.items()}
+    return Flags(recipe=recipe, setup=setup, values=by_key, assignments=assignments or ())
+
+
+def _print_lines(lines: Iterable[dict[str, Any]]) -> None:
+    for line in lines:
+        print(json.dumps(line))
+
+
+@app.command()
+def train(
+    recipe: Recipe = None,
+    setup: Setup = None,
+    reward: Reward = None,
+    model: Model = None,
+    judge: Judge = None,
+    question: Question = None,
+    data: Annotated[str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, SQuAD JSON or a hub name.")] = None,
+    eval_data: Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")] = None,
+    steps: Annotated[int | None, Option(help="Rounds of sampling and updating.")] = None,
+    seed: Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
+    resume: Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")] = None,
+    engine: Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")] = None,
+    workers: Annotated[int | None, Option(help="Rollout workers.")] = None,
+    no_ray: Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")] = False,
+    assignments: Set = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings; load no weights.")] = False,
+) -> None:
+    """Train a model, and leave its curves, logs and weights in a run folder."""
+    from rlme.api.plan import Objects
+    from rlme.api.training import train_from_flags
+
+    task = {
+        "reward": reward,
+        "model": model,
+        "judge": judge,
+        "question": question,
+        "data": data,
+        "eval_data": eval_data,
+    }
+    running = {"steps": steps, "seed": seed, "engine": engine, "workers": workers, "ray": False if no_ray else None}
+    train_from_flags(_flags(recipe, setup, assignments, **task, **running), out, resume, Objects(), dry_run)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="A PNG, SVG or PDF; else curves.png.")] = None,
+) -> None:
+    """Draw the accuracy and length curves of one run or several."""
+    from rlme.api.outputs import plot
+
+    print(plot(runs, out))
+
+
+@app.command()
+def score(
+    file: Annotated[str, Argument(help="Rows with `completion`, and `question`, `context` or `answer` as needed.")],
+    reward: Reward = None,
+    recipe: Recipe = None,
+    setup: Setup = None,
+    model: Model = None,
+    judge: Judge = None,
+    question: Question = None,
+    assignments: Set = None,
+) -> None:
+    """Score replies from a file, and print a JSON line for each."""
+    from rlme.api.inspection import score_file
+
+    flags = _flags(recipe, setup, assignments, reward=reward, model=model, judge=judge, question=question)
+    _print_lines(score_file(file, flags))
+
+
+@app.command()
+def data(
+    file: Annotated[str, Argument(help="A file, a hub name or builtin:lookup.")],
+    recipe: Recipe = None,
+    setup: Setup = None,
+    model: Model = None,
+    assignments: Set = None,
+) -> None:
+    """Print each row's exact prompt and its answer, as JSON lines."""
+    from rlme.api.inspection import show_data
+
+    _print_lines(show_data(file, _flags(recipe, setup, assignments, model=model)))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run code that comes with the model.")
+    ] = False,
+) -> None:
+    """Write a merged model that transformers and vLLM load as it is."""
+    from rlme.api.outputs import export
+
+    prompt = export(run, out.expanduser(), trust_remote_code).prompt
+    print(out)
+    if prompt != type(prompt)():
+        note = (
+            f"It was trained on prompts of a form of its own. See them with: rlme data FILE --recipe {run}/config.toml"
+        )
+        print(note, file=sys.stderr)
+
+
+def main() -> None:
+    try:
+        app(prog_name="rlme")
+    except RlmeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,1 @@
+"""Where the models run: every Ray call is in this package."""

@@ -1,0 +1,77 @@
+"""Starts a Ray of our own that talks only to loopback, and stops it afterwards."""
+
+import atexit
+import logging
+import os
+import shutil
+import site
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+_LONGEST_TEMP_PATH = 24  # Ray puts Unix sockets below it, and their paths are limited to about 100 bytes
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Where the caller's program has started Ray itself, that one is used and left running."""
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects loopback, on Linux too
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    }
+    with _environment(settings):
+        import ray
+        from ray._private import ray_constants
+
+    if ray.is_initialized():
+        yield
+        return
+    ray_constants.ENABLE_RAY_CLUSTER = False  # it is read on import, which the caller may have done already
+    settings |= {"HOME": str(_private_home()), "PYTHONUSERBASE": site.getuserbase()}
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    with tempfile.TemporaryDirectory(
+        prefix="rlme", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
+    ) as temp:
+        try:
+            with _environment(settings), warnings.catch_warnings(action="ignore"):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=0,  # actors take turns on all the cores; this also keeps Ray from starting idle workers
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=temp,
+                )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@cache
+def _private_home() -> Path:
+    """Ray asks three cloud metadata addresses, before it reads the opt-out, unless its home holds this file.
+
+    There is one home for the whole process, because Ray keeps its auth token there and reads it only once.
+    """
+    home = Path(tempfile.mkdtemp(prefix="rlme-home-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,6 @@
+"""Validated settings, and the layers that they come from."""
+
+from rlme.config.layers import Flags, resolve, to_toml
+from rlme.config.schema import Config, LearnerConfig
+
+__all__ = ["Config", "Flags", "LearnerConfig", "resolve", "to_toml"]

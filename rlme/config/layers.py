@@ -1,0 +1,157 @@
+"""Builds the settings from defaults, a setup, a recipe and flags, in that order."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from rlme.config.schema import Config, setting_fields
+from rlme.core import UserError, suggest
+
+Table = dict[str, Any]
+_PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What the user asked for, on the command line or from Python."""
+
+    recipe: str | Path | None = None
+    setup: str | Path | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key; None is "not given"
+    assignments: Sequence[str] = ()  # `section.key=value`, as typed
+
+
+def resolve(flags: Flags, base: Table | None = None) -> Config:
+    """The settings that `flags` ask for, on top of a saved run's where `base` is given."""
+    given = [(key, value) for key, value in flags.values.items() if value is not None]
+    from_flags: Table = {}
+    for key, value in [*given, *map(_parse_assignment, flags.assignments)]:
+        from_flags = _merge(from_flags, _nest(key, os.fspath(value) if isinstance(value, Path) else value))
+    layers = [_read("recipe", flags.recipe) if flags.recipe else {}, from_flags]
+    names_model = any(_lookup(layer, "model.name") for layer in layers)
+    if base is None:
+        base = _read("setup", flags.setup or "small") if flags.setup or not names_model else {}
+
+    settings = base
+    for layer in layers:
+        if _lookup(layer, "rewards.judge.question") and _lookup(settings, "rewards.judge.sees"):
+            # What the judge sees was chosen for an earlier layer's question, not for this one.
+            settings = _merge(settings, _nest("rewards.judge.sees", "reply"))
+        settings = _merge(settings, layer)
+    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model"):
+        # So that the saved settings mean the same from any working directory.
+        if isinstance(value := _lookup(settings, key), str) and value and os.path.exists(Path(value).expanduser()):  # noqa: PTH110
+            settings = _merge(settings, _nest(key, str(Path(value).expanduser().resolve())))
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+    if not config.model.name:
+        raise UserError("No model is named. Pass --model, or set model.name in the setup.")
+    return config
+
+
+def to_toml(config: Config) -> str:
+    settings = config.model_dump(mode="json")
+    settings["learner"]["learning_rate"] = config.learning_rate
+    settings["rollout"]["max_logprob_gap"] = config.max_logprob_gap
+    return tomli_w.dumps(settings)
+
+
+def built_in(kind: str) -> list[str]:
+    files = resources.files(_PACKAGES[kind]).iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def _read(kind: str, name: str | Path) -> Table:
+    usual_name = str(name).lower().replace("-", "_")
+    if usual_name in built_in(kind):
+        return tomllib.loads(resources.files(_PACKAGES[kind]).joinpath(f"{usual_name}.toml").read_text("utf-8"))
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no {kind} or file called {name}. {suggest(usual_name, built_in(kind))}")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
+        raise UserError(f"The {kind} {path} cannot be read as TOML in UTF-8: {error}.") from None
+
+
+def _parse_assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = assignment.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise UserError(f"--set takes section.key=value, such as rollout.samples=8, but got {assignment!r}.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text
+    is_text_setting = getattr(setting_fields().get(key), "annotation", None) is str
+    return key, text if is_text_setting and not isinstance(value, str) else value
+
+
+def _nest(key: str, value: Any) -> Table:
+    head, dot, rest = key.partition(".")
+    return {head: _nest(rest, value) if dot else value}
+
+
+def _lookup(table: Any, key: str) -> Any:
+    for part in key.split("."):
+        table = table.get(part) if isinstance(table, dict) else None
+    return table
+
+
+def _merge(lower: Table, upper: Table, path: tuple[str, ...] = ()) -> Table:
+    """Sections merge key by key. A value replaces the one below it, even a table of weights."""
+    merged = dict(lower)
+    for key, value in upper.items():
+        is_section = (not path and key != "reward") or path == ("rewards",)
+        if is_section and isinstance(value, dict) and isinstance(lower.get(key), dict):
+            value = _merge(lower[key], value, (*path, key))
+        merged[key] = value
+    return merged
+
+
+def _explain(error: ValidationError) -> str:
+    problems = error.errors()
+    first = problems[0]
+    location = [str(part) for part in first["loc"]]
+    if first["type"] == "extra_forbidden":
+        if len(location) == 1 and isinstance(first["input"], dict) and first["input"]:
+            location.append(next(iter(first["input"])))
+        return f"There is no setting {'.'.join(location)}. {_nearest_setting(location)}"
+    if not location:
+        return f"{first['msg'].removeprefix('Value error, ')}."
+    key = ".".join(location[:2])
+    if location[0] == "reward" and len(location) > 1:
+        return (
+            f"The weight of the reward {location[1]} must be a number, but is {first['input']!r}. "
+            "A reward's options go under rewards.NAME.OPTION."
+        )
+    if first["type"] == "model_type":
+        return f"{key} is a section, not a setting. Set one of its keys: {', '.join(_keys_of(key))}."
+    demands = [problem["msg"] for problem in problems if problem["loc"][:2] == first["loc"][:2]]
+    wanted = " or ".join(demand.removeprefix("Input should be ").removeprefix("Value error, ") for demand in demands)
+    verb = "it should be " if demands[0].startswith("Input should be") else ""
+    return f"{key} cannot be {first['input']!r}: {verb}{wanted}."
+
+
+def _keys_of(section: str) -> list[str]:
+    return [key for key in setting_fields() if key.startswith(f"{section}.")]
+
+
+def _nearest_setting(location: list[str]) -> str:
+    from importlib.metadata import entry_points
+
+    if location[0] in entry_points(group="rlme.rewards").names:
+        return f"Did you mean rewards.{'.'.join(location)}?"
+    keys = list(setting_fields())
+    if same_name := [key for key in keys if key.rpartition(".")[2] == location[-1]]:
+        return f"Did you mean {' or '.join(same_name)}?"
+    return suggest(".".join(location), _keys_of(location[0]) or keys)

@@ -1,0 +1,173 @@
+"""Every setting, with its general default and its one description."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+
+class ModelConfig(Section):
+    name: str = Field("", description="The policy: a hub name or a folder.")
+    lora_rank: int = Field(
+        16, ge=0, description="Rank of the LoRA adapters on all linear layers; 0 trains all weights."
+    )
+    lora_alpha: float = Field(32, gt=0, description="An adapter's output is scaled by `lora_alpha / lora_rank`.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Precision of compute; `auto` is bfloat16 on a GPU. Trained weights are always float32."
+    )
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with a model.")
+
+
+class DataConfig(Section):
+    train: str = Field("builtin:lookup", description="Training rows: a file, a hub name or `builtin:lookup`.")
+    eval: str = Field("", description="Held-out rows. Where empty, they are split off the training rows.")
+    seed: int = Field(0, description="Seed of the held-out split and of the built-in task, apart from the run's seed.")
+    question_column: str = Field("", description="The column with the question, where it has no usual name.")
+    context_column: str = Field("", description="The column with the text that the question is about.")
+    answer_column: str = Field("", description="The column with the reference answer.")
+
+
+class PromptConfig(Section):
+    template: str = Field(
+        "{% if context %}{{ context }}\n{% endif %}{{ question }}",
+        description="Jinja template of the user's turn, over `question`, `context` and `row`.",
+    )
+    chat: bool = Field(True, description="Use the model's chat template, where it has one.")
+    system: str = Field("default", description="The system turn. `default` is the chat template's own; empty is none.")
+    opening: str = Field("", description="Text that the reply is begun with. It is part of the prompt.")
+    thinking: bool = Field(False, description="Turn on the thinking mode of chat templates that have one.")
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "transformers"] = Field(
+        "auto", description="`auto` is vLLM where it is installed and has a GPU."
+    )
+    workers: int = Field(1, ge=1, description="Engines that share a step's prompts.")
+    prompts: int = Field(8, ge=1, description="Prompts in a step.")
+    samples: int = Field(8, ge=2, description="Replies drawn for each prompt.")
+    max_tokens: int = Field(512, ge=1, description="The most tokens in a reply.")
+    temperature: float = Field(1.0, gt=0, description="Sampling temperature; the learner uses the same.")
+    batch_tokens: int = Field(32768, ge=1, description="Tokens of KV cache that the transformers engine fills at once.")
+    gpu_memory: float = Field(0.35, gt=0, le=1, description="Share of a GPU's memory that vLLM takes.")
+    max_logprob_gap: Literal["auto"] | Annotated[float, Field(gt=0)] = Field(
+        "auto", description="A larger `logprob_gap` stops the run; `auto` is 0.01 in float32 and 0.15 in bfloat16."
+    )
+
+
+class LearnerConfig(Section):
+    learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
+        "auto", description="AdamW's rate; `auto` is 2e-5 with LoRA and 2e-6 without."
+    )
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises linearly.")
+    betas: tuple[Share, Share] = Field((0.9, 0.95), description="AdamW's betas.")
+    epsilon: float = Field(1e-15, gt=0, description="AdamW's epsilon. Tiny, since a judge's advantages can be.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(1.0, ge=0, description="The gradient is clipped to this norm; 0 turns that off.")
+    advantage: Literal["centred", "standardised", "leave_one_out"] = Field(
+        "centred", description="How a reward is compared with its group's."
+    )
+    objective: Literal["cispo", "ppo"] = Field("cispo", description="The policy-gradient surrogate.")
+    ratio: Literal["sequence", "token"] = Field(
+        "sequence", description="One probability ratio for a reply (the geometric mean), or one for each token."
+    )
+    aggregation: Literal["token_mean", "sequence_mean", "constant"] = Field(
+        "token_mean", description="Divide by the batch's tokens, by each reply's own, or by `rollout.max_tokens`."
+    )
+    clip_low: Share = Field(0.2, description="PPO's lower bound on the ratio is 1 minus this.")
+    clip_high: float = Field(0.2, ge=0, description="PPO's upper bound on the ratio is 1 plus this.")
+    ratio_cap: float = Field(5.0, gt=0, description="CISPO's cap on the ratio.")
+    kl: float = Field(0.0, ge=0, description="Weight of the KL divergence from the initial model.")
+    sampler_cap: float = Field(
+        2.0, ge=0, description="Cap on a token's learner-to-engine probability ratio; 0 turns the correction off."
+    )
+    epochs: int = Field(1, ge=1, description="Passes over a step's samples.")
+    minibatches: int = Field(1, ge=1, description="Updates in each pass.")
+    micro_batch_tokens: int = Field(1024, ge=1, description="Tokens in one forward pass. Changes memory, not results.")
+    share_prefixes: bool = Field(True, description="Compute shared tokens once, where the architecture allows it.")
+
+
+class EvalConfig(Section):
+    every: int = Field(20, ge=0, description="Steps between held-out evaluations; 0 leaves the first and the last.")
+    size: int = Field(200, ge=0, description="The most held-out rows; 0 turns evaluation off.")
+    measure: str = Field(
+        "auto", description="The reward that counts as accuracy; `auto` is `verifiable`, or `exact_match` for text."
+    )
+
+
+class CheckpointConfig(Section):
+    every: int = Field(10, ge=0, description="Steps between checkpoints; 0 leaves only the last.")
+    keep: int = Field(2, ge=1, description="How many of the newest checkpoints stay.")
+
+
+class ClusterConfig(Section):
+    ray: bool = Field(True, description="Run the models as Ray actors; false runs them in this process.")
+
+
+class Config(Section):
+    steps: int = Field(100, ge=1, description="Rounds of sampling and updating.")
+    seed: int = Field(0, description="Seed of the prompts' order, the samples and the adapters.")
+    reward: dict[str, FiniteFloat] = Field(
+        {"judge": 1.0}, min_length=1, description="A reward's name, a list of names, or a table of names and weights."
+    )
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    prompt: PromptConfig = Field(default_factory=PromptConfig)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    rewards: dict[str, dict[str, Any]] = Field({}, description="Each reward's own settings, under its name.")
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _names_to_weights(cls, value: Any) -> Any:
+        """`name` and `name=weight`, alone or in a list, are short for the table."""
+        if not isinstance(value, str | list):
+            return value
+        weights: dict[str, Any] = {}
+        for entry in [value] if isinstance(value, str) else value:
+            name, _, weight = str(entry).partition("=")
+            if name.strip() in weights:
+                raise ValueError(f"{name} is named twice; name it once, as {name}=WEIGHT")
+            weights[name.strip()] = weight or 1.0
+        return weights
+
+    @model_validator(mode="after")
+    def _minibatches_hold_groups(self) -> "Config":
+        if self.learner.minibatches > self.rollout.prompts:
+            raise ValueError(
+                f"learner.minibatches is {self.learner.minibatches}, but each needs a prompt; "
+                f"lower it to rollout.prompts ({self.rollout.prompts}) or less"
+            )
+        return self
+
+    @property
+    def learning_rate(self) -> float:
+        if self.learner.learning_rate == "auto":
+            return 2e-5 if self.model.lora_rank else 2e-6
+        return self.learner.learning_rate
+
+    @property
+    def max_logprob_gap(self) -> float:
+        if self.rollout.max_logprob_gap == "auto":
+            return 0.15 if self.model.dtype == "bfloat16" else 0.01
+        return self.rollout.max_logprob_gap
+
+
+def setting_fields() -> dict[str, Any]:
+    """Each setting's dotted key and its pydantic field."""
+    fields = {}
+    for name, field in Config.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            fields |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}
+        else:
+            fields[name] = field
+    return fields

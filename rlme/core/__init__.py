@@ -1,0 +1,41 @@
+"""The values and protocols that the parts of rlme pass to each other."""
+
+from rlme.core.errors import RlmeError, UserError, first_line, suggest
+from rlme.core.rewards import Context, Group, LanguageModel, Problem, Reward, Sample, Score, StartedReward
+from rlme.core.seeds import derive_seed
+from rlme.core.tokens import (
+    Completion,
+    Engine,
+    Query,
+    Request,
+    Sampling,
+    Tokens,
+    TokenScorer,
+    Trajectory,
+    Weights,
+)
+
+__all__ = [
+    "Completion",
+    "Context",
+    "Engine",
+    "Group",
+    "LanguageModel",
+    "Problem",
+    "Query",
+    "Request",
+    "Reward",
+    "RlmeError",
+    "Sample",
+    "Sampling",
+    "Score",
+    "StartedReward",
+    "TokenScorer",
+    "Tokens",
+    "Trajectory",
+    "UserError",
+    "Weights",
+    "derive_seed",
+    "first_line",
+    "suggest",
+]

@@ -1,0 +1,132 @@
+"""The vLLM engine. It takes over its process's threads and seeds, so it needs a process of its own."""
+
+import json
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.numpy import save_file
+
+from rlme.config import Config
+from rlme.core import Completion, Query, Request, RlmeError, Sampling, Tokens, UserError, Weights
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
+_CPU_CACHE_BYTES = 2**30
+
+
+def _keep_local() -> None:
+    """vLLM reads these on import. Without them it reports usage, and finds its address through a public one."""
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if not torch.cuda.is_available() and hasattr(os, "sched_getaffinity"):
+        cores = sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, cores)))
+
+
+class VllmEngine:
+    def __init__(self, config: Config, max_length: int) -> None:
+        _keep_local()
+        from vllm import LLM
+
+        options: dict[str, Any] = {"gpu_memory_utilization": config.rollout.gpu_memory}
+        if not torch.cuda.is_available():
+            options = {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        if config.model.lora_rank > _LORA_RANKS[-1]:
+            raise UserError(f"vLLM serves LoRA ranks up to {_LORA_RANKS[-1]}. Lower model.lora_rank.")
+        if rank := config.model.lora_rank:
+            options |= {"enable_lora": True, "max_lora_rank": min(size for size in _LORA_RANKS if size >= rank)}
+        self.llm = LLM(
+            config.model.name,
+            dtype=config.model.dtype,
+            trust_remote_code=config.model.trust_remote_code,
+            max_model_len=max_length,
+            enable_prefix_caching=True,
+            logprobs_mode="processed_logprobs",  # after the temperature, as the learner computes them
+            generation_config="vllm",  # not the checkpoint's top-k or penalty
+            **options,
+        )
+        self.adapter: Any = None
+        self.folder = tempfile.TemporaryDirectory(prefix="rlme-adapters-")
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        # A request for each sample: with `n`, vLLM would derive the seeds itself.
+        flat = [(request.prompt, seed) for request in requests for seed in request.seeds]
+        shared = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature, "logprobs": 0}
+        settings = [{**shared, "seed": seed, "stop_token_ids": list(sampling.stop)} for _, seed in flat]
+        outputs = iter(self._run([prompt for prompt, _ in flat], settings, self.adapter))
+        return [[_completion(next(outputs), sampling) for _ in request.seeds] for request in requests]
+
+    def score(self, queries: Sequence[Query], adapter: bool = True) -> list[list[float]]:
+        # Asking for chosen next tokens uses the prefix cache; `prompt_logprobs` would not.
+        wanted: dict[Tokens, set[int]] = {}
+        for query in queries:
+            for target in query.targets:
+                for index, token in enumerate(target):
+                    wanted.setdefault(query.prompt + target[:index], set()).add(token)
+        settings = [
+            {"max_tokens": 1, "temperature": 1.0, "seed": 0, "logprob_token_ids": sorted(tokens)}
+            for tokens in wanted.values()
+        ]
+        outputs = self._run(list(wanted), settings, self.adapter if adapter else None)
+        after = {prefix: output.logprobs[0] for prefix, output in zip(wanted, outputs, strict=True)}
+        return [
+            [
+                sum(after[query.prompt + target[:index]][token].logprob for index, token in enumerate(target))
+                for target in query.targets
+            ]
+            for query in queries
+        ]
+
+    def load(self, weights: Weights) -> None:
+        if weights.lora:
+            self._load_adapter(weights)
+        else:
+            tensors = ((name, torch.tensor(array)) for name, array in weights.tensors.items())
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+            self.llm.apply_model(_refresh_tied_head)
+        if not self.llm.reset_prefix_cache():
+            raise RlmeError("vLLM could not clear its prefix cache, so it would mix old weights with new ones.")
+
+    def _load_adapter(self, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
+        # vLLM caches an adapter by name, id and path, so each version gets new ones.
+        version = self.adapter.lora_int_id + 1 if self.adapter else 1
+        path = Path(self.folder.name, str(version))
+        path.mkdir()
+        save_file(dict(weights.tensors), path / "adapter_model.safetensors")
+        (path / "adapter_config.json").write_text(json.dumps(weights.lora))
+        if self.adapter:
+            self.llm.llm_engine.remove_lora(self.adapter.lora_int_id)
+            shutil.rmtree(self.adapter.lora_path)
+        self.adapter = LoRARequest(f"policy-{version}", version, str(path))
+
+    def _run(self, prompts: list[Tokens], settings: list[dict[str, Any]], adapter: Any) -> list[Any]:
+        from vllm import SamplingParams
+
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": list(prompt)} for prompt in prompts],
+            [SamplingParams(detokenize=False, ignore_eos=True, **setting) for setting in settings],
+            lora_request=adapter,
+            use_tqdm=False,
+        )
+        return [output.outputs[0] for output in outputs]
+
+
+def _completion(output: Any, sampling: Sampling) -> Completion:
+    tokens = tuple(output.token_ids)
+    logprobs = tuple(options[token].logprob for token, options in zip(tokens, output.logprobs, strict=True))
+    return Completion(tokens, logprobs, "stop" if tokens[-1] in sampling.stop else "length")
+
+
+def _refresh_tied_head(model: Any) -> None:
+    """On the CPU the output layer computes from a packed copy, which a reload of tied embeddings leaves stale."""
+    for module in model.modules():
+        if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
+            module.quant_method.process_weights_after_loading(module)

@@ -1,0 +1,88 @@
+"""The model under training: which weights train, how it scores tokens, and how it is saved."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlme.config import Config
+from rlme.core import Weights, derive_seed
+from rlme.models.loading import compute_dtype, linear_layers, load_model
+from rlme.models.logprobs import Pair, micro_batches, token_logprobs
+from rlme.models.sharing import enable_sharing
+
+
+class Policy:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.dtype = compute_dtype(config.model)
+        # Small updates vanish in bfloat16, so whatever trains is float32. PEFT makes adapters so.
+        self.model = load_model(config.model, self.dtype if config.model.lora_rank else torch.float32)
+        self.shared = config.learner.share_prefixes and enable_sharing(self.model)
+        self.peft = self._add_adapters() if config.model.lora_rank else None
+        self.initial = None
+        if config.learner.kl and not self.peft:
+            self.initial = load_model(config.model, torch.float32).requires_grad_(False)
+            self.shared = self.shared and enable_sharing(self.initial)
+        self.parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def _add_adapters(self) -> Any:
+        from peft import LoraConfig, get_peft_model
+
+        head = self.model.get_output_embeddings()
+        layers = {name: layer for name, layer in linear_layers(self.model).items() if layer is not head}
+        lora = LoraConfig(
+            r=self.config.model.lora_rank,
+            lora_alpha=self.config.model.lora_alpha,
+            target_modules=sorted({name.rpartition(".")[2] for name in layers}),
+            fan_in_fan_out=not all(isinstance(layer, torch.nn.Linear) for layer in layers.values()),
+            task_type="CAUSAL_LM",
+        )
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed("adapters", self.config.seed))
+            return get_peft_model(self.model, lora).eval()
+
+    def micro_batches(self, pairs: Sequence[Pair]) -> list[list[int]]:
+        return micro_batches(pairs, self.config.learner.micro_batch_tokens, self.shared)
+
+    def logprobs(self, pairs: Sequence[Pair], model: Any = None) -> list[Tensor]:
+        """For one micro-batch."""
+        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return token_logprobs(model or self.model, pairs, self.config.rollout.temperature, self.shared)
+
+    @torch.no_grad()
+    def fixed_logprobs(self, pairs: Sequence[Pair], *, initial: bool = False) -> dict[Pair, Tensor]:
+        """For any number of pairs, with no gradient, under the current or the initial weights."""
+        found: dict[Pair, Tensor] = {}
+        with self._weights_of(initial) as model:
+            for batch in self.micro_batches(pairs):
+                chosen = [pairs[index] for index in batch]
+                found |= dict(zip(chosen, self.logprobs(chosen, model), strict=True))
+        return found
+
+    @contextmanager
+    def _weights_of(self, initial: bool) -> Iterator[Any]:
+        if initial and self.peft:
+            with self.peft.disable_adapter():
+                yield self.model
+        else:
+            yield self.initial if initial else self.model
+
+    def weights(self) -> Weights:
+        if not self.peft:
+            return Weights({name: tensor.cpu().numpy() for name, tensor in self.model.state_dict().items()})
+        tensors = {
+            f"base_model.model.{name.replace('.default.', '.')}": weight.detach().cpu().numpy()
+            for name, weight in self.parameters.items()
+        }
+        return Weights(tensors, json.loads(json.dumps(self.peft.peft_config["default"].to_dict(), default=sorted)))
+
+    def save(self, folder: str) -> None:
+        """In PEFT's form with LoRA, else in Hugging Face's."""
+        if self.peft:
+            self.peft.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self.model.save_pretrained(folder)

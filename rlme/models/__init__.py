@@ -1,0 +1,1 @@
+"""The torch code that engines and the learner share."""

@@ -1,0 +1,40 @@
+"""Loads a transformers model, and finds its parts."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.pytorch_utils import Conv1D
+
+from rlme.codec import quiet_transformers
+from rlme.config.schema import ModelConfig
+from rlme.core import UserError, first_line
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def compute_dtype(config: ModelConfig) -> torch.dtype:
+    if config.dtype == "auto":
+        return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    return getattr(torch, config.dtype)
+
+
+def load_model(config: ModelConfig, dtype: torch.dtype) -> Any:
+    """In eval mode, where it stays: dropout would make the learner score a sample unlike its engine."""
+    quiet_transformers()
+    options = {"trust_remote_code": config.trust_remote_code}
+    try:
+        is_seq2seq = AutoConfig.from_pretrained(config.name, **options).is_encoder_decoder
+        kind = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
+        model = kind.from_pretrained(config.name, dtype=dtype, **options)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load the weights of {config.name} ({first_line(error)}). Name a complete language model."
+        ) from None
+    return model.to(best_device()).eval()
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)}

@@ -1,0 +1,78 @@
+"""Log-probabilities of given continuations under a causal model, with or without a gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rlme.core import Tokens
+from rlme.models.sharing import tree_states
+from rlme.models.tree import build_tree, split_by_budget
+
+Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
+
+CHUNK_LOGITS = 2**25  # 128 MiB in float32
+
+
+def micro_batches(pairs: Sequence[Pair], budget: int, shared: bool) -> list[list[int]]:
+    """The pairs' indices, grouped for one forward pass each."""
+    if shared:
+        return split_by_budget([_inputs(pair) for pair in pairs], budget)
+    equal: dict[Tokens, list[int]] = {}
+    for index, pair in enumerate(pairs):
+        equal.setdefault(_inputs(pair), []).append(index)
+    return list(equal.values())
+
+
+def token_logprobs(model: Any, pairs: Sequence[Pair], temperature: float, shared: bool) -> list[Tensor]:
+    """The log-prob of each token of each continuation, in float32."""
+    return (_shared if shared else _plain)(model, pairs, temperature)
+
+
+def _inputs(pair: Pair) -> Tokens:
+    # The last token is predicted, never read.
+    return (pair[0] + pair[1])[:-1]
+
+
+def _shared(model: Any, pairs: Sequence[Pair], temperature: float) -> list[Tensor]:
+    tree = build_tree(map(_inputs, pairs))
+    nodes = [node for pair in pairs for node in tree.paths[_inputs(pair)][len(pair[0]) - 1 :]]
+    targets = torch.tensor([token for _, continuation in pairs for token in continuation], device=model.device)
+    predicting, rows = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
+    logprobs = chunked_logprobs(
+        model.get_output_embeddings(), tree_states(model, tree)[predicting], rows, targets, temperature
+    )
+    return list(logprobs.split([len(continuation) for _, continuation in pairs]))
+
+
+def chunked_logprobs(head: Any, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """The log-prob of `targets[i]` after `states[rows[i]]`, with one chunk of logits in memory at a time."""
+
+    def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
+        return _log_softmax(head(chunk), temperature)[chunk_rows, chunk_targets]
+
+    size = max(1, CHUNK_LOGITS // head.out_features)
+    chunks = states.split(size)
+    logprobs = torch.zeros(len(rows), device=states.device)
+    for number, chunk in enumerate(chunks):
+        wanted = (rows // size == number).nonzero()[:, 0]
+        arguments = (chunk, rows[wanted] - number * size, targets[wanted])
+        # The last chunk is the first that the backward pass needs, so only the others are computed twice.
+        recompute = torch.is_grad_enabled() and number < len(chunks) - 1
+        picked = checkpoint(pick, *arguments, use_reentrant=False) if recompute else pick(*arguments)
+        logprobs = logprobs.index_copy(0, wanted, picked)
+    return logprobs
+
+
+def _plain(model: Any, pairs: Sequence[Pair], temperature: float) -> list[Tensor]:
+    """The model's own forward pass over one sequence, which all the pairs of a micro-batch have in common."""
+    keep = max(len(continuation) for _, continuation in pairs)
+    ids = torch.tensor([_inputs(pairs[0])], device=model.device)
+    logprobs = _log_softmax(model(input_ids=ids, use_cache=False, logits_to_keep=keep).logits[0, -keep:], temperature)
+    return [logprobs[list(range(keep - len(targets), keep)), list(targets)] for _, targets in pairs]
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)

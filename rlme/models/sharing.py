@@ -1,0 +1,63 @@
+"""Runs a transformers model with attention of our own, through its attention interface."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from rlme.models.tree import Tree, TreeAttention, build_tree
+
+# (module, query, key, value, scale) to output. Inputs are [batch, head, token, dim]; output is [batch, token, head, dim].
+Attention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
+_NAME = "rlme"
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("only plain causal attention can share a prefix")
+    return options["rlme_attention"](module, query, key, value, options.get("scaling")), None
+
+
+AttentionInterface.register(_NAME, _attend)
+
+
+def hidden_states(model: Any, tokens: list[int], positions: list[int], attention: Attention) -> Tensor:
+    """The last hidden state of each token, [token, width]."""
+    ids, places = torch.tensor([[tokens], [positions]], device=model.device)
+    output = model.base_model(input_ids=ids, position_ids=places, use_cache=False, rlme_attention=attention)
+    return output.last_hidden_state[0]
+
+
+def tree_states(model: Any, tree: Tree) -> Tensor:
+    return hidden_states(model, tree.tokens, tree.depths, TreeAttention(tree, model.device))
+
+
+def enable_sharing(model: Any) -> bool:
+    """Switch the model to our attention if it then still gives its own logits, and say whether it did.
+
+    Trying it, rather than listing architectures, also catches recurrent layers and logits that are scaled or capped.
+    """
+    config = model.config
+    layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
+    windowed = getattr(config, "sliding_window", None) and not hasattr(config, "layer_types")
+    # These change every token's positions with the longest sequence in the batch.
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    if config.is_encoder_decoder or layer_types != {"full_attention"} or windowed or rope in ("dynamic", "longrope"):
+        return False
+    original = config._attn_implementation
+    probe = (3, 4, 8, 9, 5)
+    tree = build_tree([(3, 4, 5, 6, 7), probe])
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([probe], device=model.device), use_cache=False).logits[0].float()
+        try:
+            model.set_attn_implementation(_NAME)
+            found = model.get_output_embeddings()(tree_states(model, tree)[tree.paths[probe]]).float()
+            tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+            if config._attn_implementation == _NAME and (found - expected).norm() <= tolerance * expected.norm():
+                return True
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            pass
+    model.set_attn_implementation(original)
+    return False

@@ -1,0 +1,68 @@
+"""What the user sees during a run: a live bar on a terminal, plain lines elsewhere."""
+
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+
+class Display:
+    def __init__(self, *, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.live: Live | None = None
+        self.spinner = Spinner("dots")
+        self.warnings: list[str] = []
+        self.recent_seconds: deque[float] = deque(maxlen=5)
+        self.done = self.total = 0
+        self.status = ""
+
+    def say(self, message: str, style: str = "") -> None:
+        self.console.print(message, style=style)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.say(f"Warning: {message}", "yellow")
+
+    def begin(self, done: int, total: int) -> None:
+        self.done, self.total, self.status = done, total, f"step {done}/{total}"
+
+    def phase(self, name: str) -> None:
+        if not self.console.is_terminal:
+            return
+        self.spinner.update(text=Text(name, "dim"))
+        bar = [ProgressBar(self.total, self.done, width=40), Text(), Text(self.status)] if self.total else []
+        if self.live is None:
+            self.live = Live(console=self.console, transient=True, refresh_per_second=4)
+            self.live.start()
+        self.live.update(Group(*bar, self.spinner))
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        self.done = metrics["step"]
+        self.recent_seconds.append(metrics["seconds"])
+        minutes, seconds = divmod(round(fmean(self.recent_seconds) * (self.total - self.done)), 60)
+        reward = "n/a" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+        self.status = (
+            f"step {self.done}/{self.total}  {_figures(metrics)}  reward {reward}  {minutes}:{seconds:02d} left"
+        )
+        if not self.console.is_terminal:
+            self.say(self.status)
+
+    def evaluation(self, line: Mapping[str, Any]) -> None:
+        self.say(f"held out, step {line['step']}  {_figures(line)}  ({line['problems']} problems, greedy)", "bold")
+
+    def close(self) -> None:
+        if self.live:
+            self.live.stop()
+            self.live = None
+
+
+def _figures(line: Mapping[str, Any]) -> str:
+    accuracy = "n/a" if line["accuracy"] is None else f"{line['accuracy']:.3f}"
+    return f"accuracy {accuracy}  length {line['length_chars']:.1f} chars"

@@ -1,0 +1,71 @@
+"""Reads a run folder."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from rlme.core import UserError, first_line
+
+FORMAT_VERSION = 1
+
+
+class Run:
+    """A run folder, finished or not."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if not (self.path / "run.json").is_file():
+            raise UserError(f"{path} is not a run folder: it has no run.json. Give the folder that `rlme train` made.")
+        if (version := self.info.get("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}, and this rlme reads format {FORMAT_VERSION}. Upgrade rlme.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The contents of run.json."""
+        return self._document("run.json", json.loads)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._document("config.toml", tomllib.loads)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._log("metrics")
+
+    @property
+    def evals(self) -> list[dict[str, Any]]:
+        return self._log("eval")
+
+    @property
+    def rollouts(self) -> list[dict[str, Any]]:
+        return self._log("rollouts")
+
+    def plot(self, out: str | Path | None = None) -> Path:
+        """Draw the curves, by default to curves.png in the folder."""
+        from rlme.runs.plots import plot_runs
+
+        return plot_runs([self], Path(out or self.path / "curves.png"))
+
+    def _document(self, name: str, parse: Any) -> dict[str, Any]:
+        try:
+            return dict(parse((self.path / name).read_text("utf-8")))
+        except (OSError, TypeError, ValueError) as error:
+            raise UserError(f"{self.path / name} is damaged ({first_line(error)}). Restore it from a copy.") from None
+
+    def _log(self, name: str) -> list[dict[str, Any]]:
+        path = self.path / f"{name}.jsonl"
+        lines = []
+        # What follows the last newline is a line that is still being written.
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+            try:
+                lines.append(json.loads(line))
+            except ValueError:
+                raise UserError(f"{path}, line {number} is damaged. Restore the file, or remove that line.") from None
+        return lines

@@ -1,0 +1,1 @@
+"""Finds rewards by name, runs them, and checks and combines their scores."""

@@ -1,0 +1,41 @@
+"""The handle through which a reward scores text under a model."""
+
+from collections.abc import Sequence
+
+from rlme.codec import Codec
+from rlme.core import Query, RlmeError, TokenScorer
+
+
+class ModelHandle:
+    """Made when a reward asks for a model, and connected once the workers are up."""
+
+    def __init__(self, name: str, codec: Codec, max_length: int) -> None:
+        self.name, self.codec, self.max_length = name, codec, max_length
+        self.worker: TokenScorer | None = None
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.codec.encode(text))
+
+    def room(self, prompt: str) -> int:
+        return self.max_length - len(self._encode(prompt))
+
+    def logprobs(self, prompts: Sequence[str], replies: Sequence[str]) -> list[list[float] | None]:
+        """Spellings that a tokenizer does not tell apart count once: all but the first get minus infinity."""
+        if self.worker is None:
+            raise RlmeError(f"The model {self.name} loads after `start`. Call it from `score`.")
+        targets = [self.codec.encode(reply) for reply in replies]
+        distinct = tuple(dict.fromkeys(targets))
+        room = self.max_length - (0 if self.codec.is_encoder_decoder else max(map(len, targets)))
+        encoded = {prompt: self._encode(prompt) for prompt in set(prompts)}
+        fitting = sorted({tokens for tokens in encoded.values() if len(tokens) <= room})
+        scores = self.worker.score([Query(tokens, distinct) for tokens in fitting], self.name != "self")
+        found = {}
+        for tokens, logprobs in zip(fitting, scores, strict=True):
+            unused = dict(zip(distinct, logprobs, strict=True))
+            found[tokens] = [unused.pop(target, float("-inf")) for target in targets]
+        return [found.get(encoded[prompt]) for prompt in prompts]
+
+    def _encode(self, prompt: str) -> tuple[int, ...]:
+        if self.codec.has_chat_template:
+            return self.codec.encode_prompt(self.codec.chat([{"role": "user", "content": prompt}]))
+        return self.codec.encode_prompt(self.codec.defuse(prompt))
