@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import secrets
 import shutil
 import site
 import tempfile
@@ -60,6 +61,8 @@ def _private_home() -> Path:
     home = Path(tempfile.mkdtemp(prefix="rlme-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # else Ray makes one, and prints that it did
     return home
 
 

@@ -89,7 +89,7 @@ class LearnerConfig(Section):
     )
     epochs: int = Field(1, ge=1, description="Passes over a step's samples.")
     minibatches: int = Field(1, ge=1, description="Updates in each pass.")
-    micro_batch_tokens: int = Field(1024, ge=1, description="Tokens in one forward pass. Changes memory, not results.")
+    micro_batch_tokens: int = Field(512, ge=1, description="Tokens in one forward pass. Changes memory, not results.")
     share_prefixes: bool = Field(True, description="Compute shared tokens once, where the architecture allows it.")
 
 
