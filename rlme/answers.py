@@ -26,8 +26,10 @@ _MARKER = re.compile(
     re.IGNORECASE,
 )
 _RETRACTION = re.compile(
-    r"\b(?:(?:that|this|which|it)(?: answer| result)?(?:'s|’s| is| was) (?:wrong|incorrect|not (?:right|correct)|a mistake)"
-    r"|I (?:made (?:a|an) (?:\w+ )?(?:mistake|error)|was wrong|mis(?:calculated|counted|read)|retract|take (?:that|it) back)"
+    r"\b(?:(?:that|this|which|it)(?: answer| result)?(?:'s|’s| is| was) "
+    r"(?:wrong|incorrect|not (?:right|correct)|a mistake)"
+    r"|I (?:made (?:a|an) (?:\w+ )?(?:mistake|error)|was wrong|mis(?:calculated|counted|read)"
+    r"|retract|take (?:that|it) back)"
     r"|scratch that|my mistake|oops|correction:|wait[,.!]* no\b|no[,.!]* wait)",
     re.IGNORECASE,
 )

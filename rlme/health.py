@@ -29,7 +29,7 @@ class Health:
             share = metrics["failed_share"]
             self._say(
                 "failed",
-                f"The reward failed on {share:.0%} of a step's samples ({self.last_failure()}). They are not trained on.",
+                f"The reward failed on {share:.0%} of a step's samples ({self.last_failure()}). They teach nothing.",
             )
         if len(self.recent) == self.recent.maxlen:
             self._check_signal()

@@ -1,7 +1,7 @@
 """`rlme data` and `rlme score`: see what training would see, without training."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 from rlme.api.plan import refuse_unused_judge
@@ -44,10 +44,7 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         scorer = Scorer(context, list(config.reward.items()), problems)
         refuse_unused_judge(flags.values, context)
         display.say(f"reward: {scorer.describe()}")
-        jobs = [judge_job(config, handle.codec.name) for handle in context.handles.values()]
-        with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
-            for handle, host in zip(context.handles.values(), hosts, strict=True):
-                handle.worker = Engines([host])
+        with serve_models(context):
             results = scorer.score([[samples[index] for index in group] for group in groups.values()])
     scores = {
         i: score
@@ -61,3 +58,13 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         display.warn(message)
     for index, sample in enumerate(samples):
         yield {"reward": scores[index].reward, "parts": scores[index].parts, "extracted": sample.extracted}
+
+
+@contextmanager
+def serve_models(context: RewardContext) -> Iterator[None]:
+    """Load, in this process, the models that the started rewards asked for."""
+    jobs = [judge_job(context.config, handle.codec.name) for handle in context.handles.values()]
+    with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
+        for handle, host in zip(context.handles.values(), hosts, strict=True):
+            handle.worker = Engines([host])
+        yield

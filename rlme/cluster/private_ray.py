@@ -61,8 +61,10 @@ def _private_home() -> Path:
     home = Path(tempfile.mkdtemp(prefix="rlme-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # else Ray makes one, and prints that it did
+    token = home / ".ray" / "auth_token"  # else Ray makes one, and prints that it did
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     return home
 
 

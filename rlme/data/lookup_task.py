@@ -2,15 +2,21 @@
 
 import random
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import islice
 
 from rlme.core import derive_seed
 
 NAME = "builtin:lookup"
 TRAINING_ROWS = 2000
 
-_PEOPLE = ["Maya", "Hugo", "Aisha", "Ben", "Carla", "Dev", "Elena", "Felix", "Grace", "Hassan", "Iris", "Jonas", "Kira", "Liam", "Mina", "Noah", "Olga", "Pedro", "Rosa", "Sam", "Tara", "Umar", "Vera", "Will", "Yuki", "Zoe"]
-_THINGS = ["stickers", "cards", "apples", "marbles", "pencils", "stamps", "buttons", "cookies", "shells", "coins", "books", "balloons", "beads", "crayons", "oranges", "tickets", "candles", "ribbons"]
+_PEOPLE = (
+    "Maya", "Hugo", "Aisha", "Ben", "Carla", "Dev", "Elena", "Felix", "Grace", "Hassan", "Iris", "Jonas", "Kira",
+    "Liam", "Mina", "Noah", "Olga", "Pedro", "Rosa", "Sam", "Tara", "Umar", "Vera", "Will", "Yuki", "Zoe",
+)  # fmt: skip
+_THINGS = (
+    "stickers", "cards", "apples", "marbles", "pencils", "stamps", "buttons", "cookies", "shells",
+    "coins", "books", "balloons", "beads", "crayons", "oranges", "tickets", "candles", "ribbons",
+)  # fmt: skip
 _VERBS = {
     "bought": "buy",
     "found": "find",
@@ -30,7 +36,7 @@ def lookup_rows(size: int, seed: int, *, held_out: bool) -> list[dict[str, str]]
 
 
 def _endless_rows(rng: random.Random) -> Iterator[dict[str, str]]:
-    for _ in count():
+    while True:
         people, verbs, things = rng.sample(_PEOPLE, 4), rng.sample(list(_VERBS), 4), rng.sample(_THINGS, 4)
         facts = list(zip(people, verbs, rng.sample(range(2, 100), 4), things, strict=True))
         person, verb, number, thing = rng.choice(facts)

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from rlme.models.tree import Tree, TreeAttention, build_tree
 
-# (module, query, key, value, scale) to output. Inputs are [batch, head, token, dim]; output is [batch, token, head, dim].
+# (module, query, key, value, scale) to output. In: [batch, head, token, dim]. Out: [batch, token, head, dim].
 Attention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 _NAME = "rlme"
 

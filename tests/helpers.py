@@ -1,0 +1,111 @@
+import json
+import random
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from rlme.config import Flags, resolve
+from rlme.core import Completion, Problem, Trajectory
+from rlme.scoring.context import RewardContext
+from rlme.scoring.samples import make_sample
+from rlme.scoring.scorer import Scorer
+
+ROOT = Path(__file__).parent.parent
+SHARED_DATA = ROOT.parent / "shared" / "data"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN = "google/flan-t5-base"
+
+
+def config_for(model, settings=None):
+    return resolve(Flags(values={"model.name": model, "model.dtype": "float32", **(settings or {})}))
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def sample(text, answer=None, question="How many?", context="", row=None, **details):
+    answers = () if answer is None else (str(answer),)
+    row = {"question": question, **({"answer": answer} if answers else {}), **(row or {})}
+    problem = Problem(question=question, context=context, answers=answers, row=row, label_columns=("answer",))
+    return make_sample(problem, text, **details)
+
+
+@contextmanager
+def scorer_for(*rewards, model="unused", settings=None, warnings=None):
+    """A started scorer, with any models that its rewards ask for loaded in this process."""
+    from rlme.api.inspection import serve_models
+
+    warn = (warnings if warnings is not None else []).append
+    with closing(RewardContext(config_for(model, settings), [], warn)) as context:
+        scorer = Scorer(context, [entry if isinstance(entry, tuple) else (entry, 1.0) for entry in rewards], [])
+        with serve_models(context):
+            yield scorer
+
+
+def rewards_of(scorer, group):
+    return [score.reward for score in scorer.score([group])[0]]
+
+
+def reference_logprobs(model, prompt, tokens, temperature=1.0):
+    """From transformers alone: one plain forward pass."""
+    import torch
+
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), list(tokens)]
+
+
+def load_reference(folder, weights=None):
+    """The model as transformers and PEFT load it, with the learner's published weights."""
+    import torch
+    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tensors = {name: torch.tensor(array) for name, array in (weights.tensors if weights else {}).items()}
+    if weights and weights.lora:
+        keys = ("r", "lora_alpha", "target_modules", "fan_in_fan_out")
+        model = get_peft_model(model, LoraConfig(**{key: weights.lora[key] for key in keys}))
+        set_peft_model_state_dict(model, tensors)
+    elif weights:
+        model.load_state_dict(tensors)
+    return model.eval()
+
+
+def random_groups(seed, groups=3, samples=4, longest=9):
+    """Groups with prompts of several lengths, and with equal, overlapping and one-token completions."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return tuple(rng.randrange(4, 500) for _ in range(count))
+
+    result = []
+    for _ in range(groups):
+        prompt, first = tokens(rng.randint(2, 12)), tokens(longest)
+        replies = [first, first, (*first[:3], 0), (0,)] + [tokens(rng.randint(1, longest)) for _ in range(samples)]
+        completions = [Completion(reply, (-6.0,) * len(reply), "stop") for reply in rng.sample(replies, samples)]
+        result.append([Trajectory(prompt, completion, rng.uniform(-1, 1)) for completion in completions])
+    return result
+
+
+def perturb(learner, size=0.05):
+    """Moves the weights, so that adapters are not zero and the policy is not the initial model."""
+    import torch
+
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in learner.policy.parameters.values():
+            weight += size * torch.randn(weight.shape, generator=generator)
+    return learner
+
+
+def relative_error(found, expected):
+    """Between two dicts of tensors."""
+    assert found.keys() == expected.keys()
+    scale = sum(tensor.square().sum() for tensor in expected.values()).sqrt()
+    assert scale > 0
+    return (sum((found[name] - expected[name]).square().sum() for name in expected).sqrt() / scale).item()

@@ -1,0 +1,37 @@
+import tomllib
+
+from rlme.config import Flags, resolve, to_toml
+
+
+def test_settings_apply_in_the_order_defaults_setup_recipe_flags(tmp_path):
+    (tmp_path / "setup.toml").write_text('steps = 1\nseed = 1\n[model]\nname = "m"\n[rollout]\nprompts = 1\n')
+    (tmp_path / "recipe.toml").write_text("steps = 2\nseed = 2\n")
+    config = resolve(Flags(setup=tmp_path / "setup.toml", recipe=tmp_path / "recipe.toml", values={"seed": 3}))
+    assert (config.rollout.samples, config.rollout.prompts, config.steps, config.seed) == (8, 1, 2, 3)
+
+
+def test_a_recipe_is_the_same_run_as_its_reward():
+    for recipe, reward in (("rlvr", "verifiable"), ("rlme", "judge"), ("rlme-concise", "concise")):
+        assert resolve(Flags(recipe=recipe)) == resolve(Flags(values={"reward": reward}))
+
+
+def test_a_model_of_the_users_gets_general_defaults():
+    config = resolve(Flags(recipe="rlme", values={"model.name": "Qwen/Qwen3-1.7B"}))
+    assert (config.prompt.opening, config.rollout.max_tokens, config.rewards) == ("", 512, {})
+
+
+def test_a_question_of_the_users_shows_the_judge_the_whole_reply():
+    assert resolve(Flags()).rewards["judge"]["sees"] == "answer"
+    assert resolve(Flags(values={"rewards.judge.question": "Is it polite?"})).rewards["judge"]["sees"] == "reply"
+
+
+def test_set_reads_values_as_people_type_them():
+    typed = ["learner.learning_rate=1e-6", "prompt.opening=42", "prompt.system=Be brief.", "learner.betas=[0.8, 0.9]"]
+    config = resolve(Flags(assignments=typed))
+    assert (config.learning_rate, config.learner.betas) == (1e-6, (0.8, 0.9))
+    assert (config.prompt.opening, config.prompt.system) == ("42", "Be brief.")
+
+
+def test_saved_settings_resolve_to_themselves():
+    saved = to_toml(resolve(Flags(recipe="rlme_concise", values={"reward": ["judge=0.5", "verifiable"]})))
+    assert to_toml(resolve(Flags(), tomllib.loads(saved))) == saved

@@ -1,0 +1,48 @@
+import random
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from rlme.models.tree import TreeAttention, build_tree, split_by_budget
+
+
+def branching_sequences(seed):
+    rng = random.Random(seed)
+    sequences = [(1,)]
+    for _ in range(rng.randint(1, 12)):
+        stem = rng.choice(sequences)
+        tail = tuple(rng.randrange(3) for _ in range(rng.choice([1, 2, 30, 200])))
+        sequences.append(stem[: rng.randint(0, len(stem))] + tail)
+    return [*sequences, sequences[-1]]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_tree_attention_is_causal_attention_on_each_sequence(seed):
+    sequences = branching_sequences(seed)
+    tree = build_tree(sequences)
+    assert len(tree.tokens) == len({sequence[: end + 1] for sequence in sequences for end in range(len(sequence))})
+    parts = torch.randn(3, 1, 2, len(tree.tokens), 8, generator=torch.Generator().manual_seed(seed))
+    output = TreeAttention(tree, torch.device("cpu"))(None, *parts, None)
+    for sequence, path in tree.paths.items():
+        assert tuple(tree.tokens[node] for node in path) == sequence
+        expected = scaled_dot_product_attention(*parts[:, :, :, path], is_causal=True).transpose(1, 2)
+        assert torch.allclose(output[:, path], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_batches_hold_every_sequence_once_and_stay_near_the_budget(seed):
+    sequences, budget = branching_sequences(seed), 100
+    batches = split_by_budget(sequences, budget)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
+    for batch in batches:
+        chosen = [sequences[index] for index in batch]
+        assert len(build_tree(chosen).tokens) <= 2 * max(budget, *map(len, chosen))
+
+
+def test_a_packed_group_does_not_cost_the_square_of_its_length():
+    def attended_pairs(samples):
+        tree = build_tree((*range(100), *[1000 + sample] * 128) for sample in range(samples))
+        return sum(mask.numel() for mask in TreeAttention(tree, torch.device("cpu")).masks)
+
+    assert attended_pairs(80) < 12 * attended_pairs(8)
