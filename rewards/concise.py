@@ -1,11 +1,14 @@
-"""RLME-Concise: a bounded bonus for short replies, around any reward."""
+"""RLME-Concise: a bounded bonus for short replies around any reward, or the paper's question about length."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from rlme import Context, Group, Reward, Score, UserError
+
+from .judge import Judge
+from .judge_prompt import Question
 
 
 @dataclass(eq=False)
@@ -14,30 +17,50 @@ class Concise(Reward):
 
     The confidence is the judge's P(yes) or a verifier's verdict, so a short wrong reply earns next to nothing and
     giving up does not pay. For a reward that states none, it is the reward itself, limited to between 0 and 1.
+    With `ask` there is no bonus: the judge is told the length, and asked whether it lies `between` two bounds.
     """
 
     reward: Any = "judge"
     _: KW_ONLY
     weight: float = 0.5
+    ask: bool = False
+    between: tuple[int, int] = (200, 500)
 
     def start(self, context: Context) -> None:
         if not 0 <= self.weight < math.inf:
             raise UserError(f"rewards.concise.weight cannot be {self.weight}. Give 0 or more.")
         if self.reward == "concise":
             raise UserError("concise cannot wrap itself. Set rewards.concise.reward to another reward, such as judge.")
-        self._inner = context.reward(self.reward)
+        self._inner = context.reward(self._judge_of_length() if self.ask else self.reward)
         self.labels = self._inner.labels
 
     def describe(self) -> str:
-        return f"a length bonus of up to {self.weight:g} around {self._inner.describe()}"
+        inner = self._inner.describe()
+        return inner if self.ask else f"a length bonus of up to {self.weight:g} around {inner}"
 
     def score(self, groups: Sequence[Group]) -> list[list[Score | None]]:
+        if self.ask:
+            return self._inner.score(groups)
         results = []
         for group, scores in zip(groups, self._inner.score(groups), strict=True):
             longest = max(1, *(len(sample.text) for sample in group))
             pairs = zip(group, scores, strict=True)
             results.append([self._with_bonus(score, 1 - len(sample.text) / longest) for sample, score in pairs])
         return results
+
+    def _judge_of_length(self) -> Judge:
+        judge = Judge() if self.reward == "judge" else self.reward
+        if not isinstance(judge, Judge):
+            raise UserError("rewards.concise.ask needs a judge to ask. Drop it, or set rewards.concise.reward=judge.")
+        shortest, longest = self.between
+        if not 0 <= shortest <= longest:
+            raise UserError(f"rewards.concise.between cannot be {list(self.between)}. Give [shortest, longest].")
+        question = Question(
+            f"Is the response between {shortest} and {longest} characters long?",
+            weight=self.weight,
+            facts="The response is {{ length }} characters long.",
+        )
+        return replace(judge, extra_questions=[*judge.extra_questions, question])
 
     def _with_bonus(self, score: Score | None, brevity: float) -> Score | None:
         if score is None or math.isnan(score.value):

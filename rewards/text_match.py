@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from rlme import Group, Reward, Sample, final_answer
+from rlme import Group, Reward, Sample, Score, final_answer
 
 
 def words(text: str) -> list[str]:
@@ -29,21 +29,35 @@ class ExactMatch(Reward):
     """1 where the reply is one of the references, word for word."""
 
     labels = "required"
+    _measure = "exact"
 
-    def score(self, groups: Sequence[Group]) -> list[list[float]]:
-        return [[self._best(sample) for sample in group] for group in groups]
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        return [[self._score(sample) for sample in group] for group in groups]
 
-    def _best(self, sample: Sample) -> float:
+    def _score(self, sample: Sample) -> Score:
         reply = words(stated_answer(sample.text))
-        return max(self.compare(reply, words(reference)) for reference in sample.answers or [sample.answer or ""])
-
-    def compare(self, reply: list[str], reference: list[str]) -> float:
-        return float(bool(reply) and reply == reference)
+        references = [words(reference) for reference in sample.answers or [sample.answer or ""]]
+        best = {name: max(measure(reply, reference) for reference in references) for name, measure in _MEASURES.items()}
+        return Score(best.pop(self._measure), best)
 
 
 class F1(ExactMatch):
     """The harmonic mean of the precision and the recall of the reply's words, against the best reference."""
 
-    def compare(self, reply: list[str], reference: list[str]) -> float:
-        shared = (Counter(reply) & Counter(reference)).total()
-        return 2 * shared / (len(reply) + len(reference)) if shared else 0.0
+    _measure = "f1"
+
+
+def _exact(reply: list[str], reference: list[str]) -> float:
+    return float(bool(reply) and reply == reference)
+
+
+def _f1(reply: list[str], reference: list[str]) -> float:
+    shared = (Counter(reply) & Counter(reference)).total()
+    return 2 * shared / (len(reply) + len(reference)) if shared else 0.0
+
+
+def _contains(reply: list[str], reference: list[str]) -> float:
+    return float(bool(reference) and f" {' '.join(reference)} " in f" {' '.join(reply)} ")
+
+
+_MEASURES = {"exact": _exact, "f1": _f1, "contains": _contains}

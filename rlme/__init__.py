@@ -7,6 +7,7 @@ from rlme.core import Context, Group, LanguageModel, Reward, RlmeError, Sample, 
 
 if TYPE_CHECKING:
     from rlme.api.training import train
+    from rlme.api.trl_bridge import for_trl
     from rlme.runs.folder import Run
 
 __all__ = [
@@ -20,11 +21,12 @@ __all__ = [
     "Score",
     "UserError",
     "final_answer",
+    "for_trl",
     "reference_answer",
     "train",
 ]
 
-_LOADED_ON_USE = {"train": "rlme.api.training", "Run": "rlme.runs.folder"}
+_LOADED_ON_USE = {"train": "rlme.api.training", "for_trl": "rlme.api.trl_bridge", "Run": "rlme.runs.folder"}
 
 
 def __getattr__(name: str) -> Any:

@@ -32,10 +32,19 @@ Reward = Annotated[
     ),
 ]
 Model = Annotated[str | None, Option(metavar="NAME|DIR", help="The model to train.")]
-Judge = Annotated[str | None, Option(metavar="NAME|DIR", help="The judge's model, or self (frozen) or live.")]
-Question = Annotated[
-    str | None, Option(metavar="TEXT", help="A yes/no question for the judge, who then sees the whole reply.")
+Judge = Annotated[
+    list[str] | None,
+    Option(metavar="NAME|DIR", help="The judge's model: also self (frozen), live or MODEL@URL. Repeat to average."),
 ]
+Question = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT", help="A yes/no question for the judge, who then sees the whole reply. Repeat to add."),
+]
+Data = Annotated[str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, SQuAD JSON or a hub name.")]
+EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
+Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")]
+Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
+NoRay = Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. Repeatable.")]
 
 _KEYS = {
@@ -47,13 +56,19 @@ _KEYS = {
     "engine": "rollout.engine",
     "workers": "rollout.workers",
     "ray": "cluster.ray",
+    "monitor": "monitor.rewards",
+    "monitor_judge": "monitor.judge",
+    "stop_on_alarm": "monitor.stop",
 }
 
 
 def _flags(recipe: str | None, setup: str | None, assignments: list[str] | None, **values: Any) -> "Flags":
     from rlme.config import Flags
 
-    by_key = {_KEYS.get(name, name): value for name, value in values.items()}
+    by_key = {
+        _KEYS.get(name, name): value[0] if isinstance(value, list) and len(value) == 1 else value
+        for name, value in values.items()
+    }
     return Flags(recipe=recipe, setup=setup, values=by_key, assignments=assignments or ())
 
 
@@ -70,15 +85,20 @@ def train(
     model: Model = None,
     judge: Judge = None,
     question: Question = None,
-    data: Annotated[str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, SQuAD JSON or a hub name.")] = None,
-    eval_data: Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")] = None,
+    data: Data = None,
+    eval_data: EvalData = None,
     steps: Annotated[int | None, Option(help="Rounds of sampling and updating.")] = None,
-    seed: Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")] = None,
+    seed: Seed = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")] = None,
-    engine: Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")] = None,
+    engine: Engine = None,
     workers: Annotated[int | None, Option(help="Rollout workers.")] = None,
-    no_ray: Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")] = False,
+    no_ray: NoRay = False,
+    monitor: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A reward to read on the held-out replies and never train on.")
+    ] = None,
+    monitor_judge: Annotated[str | None, Option(metavar="NAME|DIR", help="A second judge, as a monitor.")] = None,
+    stop_on_alarm: Annotated[bool, Option("--stop-on-alarm", help="Stop when the reward seems gamed.")] = False,
     assignments: Set = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings; load no weights.")] = False,
 ) -> None:
@@ -86,16 +106,38 @@ def train(
     from rlme.api.plan import Objects
     from rlme.api.training import train_from_flags
 
-    task = {
-        "reward": reward,
-        "model": model,
-        "judge": judge,
-        "question": question,
-        "data": data,
-        "eval_data": eval_data,
-    }
+    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
     running = {"steps": steps, "seed": seed, "engine": engine, "workers": workers, "ray": False if no_ray else None}
-    train_from_flags(_flags(recipe, setup, assignments, **task, **running), out, resume, Objects(), dry_run)
+    watching = {"monitor": monitor, "monitor_judge": monitor_judge, "stop_on_alarm": stop_on_alarm or None}
+    flags = _flags(recipe, setup, assignments, **task, **running, **watching, eval_data=eval_data)
+    train_from_flags(flags, out, resume, Objects(), dry_run)
+
+
+@app.command()
+def audit(
+    recipe: Recipe = None,
+    setup: Setup = None,
+    reward: Reward = None,
+    model: Model = None,
+    judge: Judge = None,
+    question: Question = None,
+    data: Data = None,
+    eval_data: EvalData = None,
+    seed: Seed = None,
+    engine: Engine = None,
+    no_ray: NoRay = False,
+    assignments: Set = None,
+    as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Check whether a judge is fit to train on. The exit status is 1 where it is not."""
+    from rlme.api.auditing import audit_from_flags
+
+    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
+    running = {"seed": seed, "engine": engine, "ray": False if no_ray else None}
+    report = audit_from_flags(_flags(recipe, setup, assignments, **task, **running, eval_data=eval_data), as_json)
+    if as_json:
+        _print_lines([report])
+    raise typer.Exit(0 if report["fit"] else 1)
 
 
 @app.command()
@@ -145,6 +187,7 @@ def data(
 def export(
     run: Annotated[Path, Argument(help="A finished run's folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
+    best: Annotated[bool, Option("--best", help="The weights with the best monitor reading, not the last.")] = False,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,
@@ -152,7 +195,7 @@ def export(
     """Write a merged model that transformers and vLLM load as it is."""
     from rlme.api.outputs import export
 
-    prompt = export(run, out.expanduser(), trust_remote_code).prompt
+    prompt = export(run, out.expanduser(), trust_remote_code, best).prompt
     print(out)
     if prompt != type(prompt)():
         note = (

@@ -28,10 +28,12 @@ def run_steps(
             rollouts = sampler.for_step(step)
         with recorder.phase("score"):
             scores = scorer.score([rollout.samples for rollout in rollouts])
-        weighed = [advantages([score.reward for score in group], config.learner.advantage) for group in scores]
+        weighed = [advantages([score.signal for score in group], config.learner.advantage) for group in scores]
         with recorder.phase("update"):
             groups = [rollout.trajectories(own) for rollout, own in zip(rollouts, weighed, strict=True)]
             learner_metrics = learner.update(groups, step)
         with recorder.phase("publish"):
             sampler.engine.load(learner.weights())
         recorder.record(step, rollouts, scores, weighed, learner_metrics)
+        if recorder.should_stop:
+            break

@@ -1,37 +1,40 @@
-"""All that happens around a step: logs, held-out evaluation, health checks, curves and checkpoints."""
+"""All that happens around a step: logs, held-out evaluation, health checks, alarms, curves and checkpoints."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from rlme.config import Config
-from rlme.core import Sample
-from rlme.data.prompts import Prompt
-from rlme.health import Health
 from rlme.runs.display import Display
 from rlme.runs.writer import RunWriter
-from rlme.sampler import Rollout, Sampler
-from rlme.scoring.scorer import Accuracy, Scored
+from rlme.sampler import Rollout
+from rlme.scoring.scorer import Scored
+from rlme.watch.alarms import Alarms
+from rlme.watch.evaluation import Evaluator
+from rlme.watch.health import Health
+from rlme.watch.replies import mean_of_known, reply_fields, reply_metrics
 
 _SECONDS_BETWEEN_PLOTS = 30
 
 
-@dataclass
+class Saver(Protocol):
+    def checkpoint(self, step: int) -> None: ...
+
+    def best(self, reading: Mapping[str, Any]) -> None: ...
+
+
 class Recorder:
-    config: Config
-    writer: RunWriter
-    display: Display
-    health: Health
-    sampler: Sampler
-    accuracy: Accuracy
-    held_out: Sequence[Prompt]
-    save_checkpoint: Callable[[int], None]
-    _phases: dict[str, float] = field(default_factory=dict)
-    _step_began: float = 0.0
-    _last_plot: float = 0.0
+    def __init__(
+        self, config: Config, writer: RunWriter, display: Display, health: Health, evaluator: Evaluator, saver: Saver
+    ) -> None:
+        self.config, self.writer, self.display = config, writer, display
+        self.health, self.evaluator, self.saver = health, evaluator, saver
+        self.alarms = Alarms(writer.run.metrics, writer.run.evals, writer.run.alarms)
+        self.should_stop = False
+        self._phases: dict[str, float] = {}
+        self._step_began = self._last_plot = 0.0
 
     def begin(self, done: int) -> None:
         self.display.begin(done, self.config.steps)
@@ -55,17 +58,18 @@ class Recorder:
         learner_metrics: Mapping[str, float],
     ) -> None:
         groups = [rollout.samples for rollout in rollouts]
-        verdicts = self.accuracy.verdicts(groups)
-        lines = [
-            _rollout_line(step, number, *entry)
+        verdicts = self.evaluator.accuracy.score(groups)
+        lines: list[dict[str, Any]] = [
+            {"step": step, "group": number, **reply_fields(sample, verdict)}
+            | {"reward": score.reward, "parts": score.parts, "advantage": advantage}
             for number, columns in enumerate(zip(groups, scores, advantages, verdicts, strict=True))
-            for entry in zip(*columns, strict=True)
+            for sample, score, advantage, verdict in zip(*columns, strict=True)
         ]
         self.writer.append("rollouts", lines)
         metrics = {
             "step": step,
-            "reward": _mean(line["reward"] for line in lines),
-            **_reply_metrics(groups, verdicts),
+            "reward": mean_of_known(line["reward"] for line in lines),
+            **reply_metrics(groups, verdicts),
             **learner_metrics,
             # The drawn tokens' mean surprise: an unbiased estimate that needs no further pass over the vocabulary.
             "entropy": -fmean(p for rollout in rollouts for drawn in rollout.completions for p in drawn.logprobs),
@@ -73,65 +77,42 @@ class Recorder:
             "failed_share": fmean(line["reward"] is None for line in lines),
         }
         for part in dict.fromkeys(part for line in lines for part in line["parts"]):
-            metrics[f"reward/{part}"] = _mean(line["parts"].get(part) for line in lines)
+            metrics[f"reward/{part}"] = mean_of_known(line["parts"].get(part) for line in lines)
         now = time.monotonic()
         metrics |= {"seconds": now - self._step_began, **self._phases}
         self._step_began = now
         self.writer.append("metrics", [metrics])
         self.display.step(metrics)
         self.health.check(metrics)
+        self._sound(self.alarms.after_step(metrics))
 
         if self._is_due(step, self.config.eval.every):
             self._evaluate(step)
         if self._is_due(step, self.config.checkpoint.every):
-            self.save_checkpoint(step)
+            self.saver.checkpoint(step)
         if time.monotonic() - self._last_plot > _SECONDS_BETWEEN_PLOTS:
             self.writer.run.plot()
             self._last_plot = time.monotonic()
 
     def _is_due(self, step: int, every: int) -> bool:
-        return step == self.config.steps or (every > 0 and step % every == 0)
+        return self.should_stop or step == self.config.steps or (every > 0 and step % every == 0)
 
     def _evaluate(self, step: int) -> None:
-        if not self.held_out:
+        if not self.evaluator.held_out:
             return
         self.display.phase("evaluate")
         began = time.monotonic()
-        groups = [rollout.samples for rollout in self.sampler.greedy(self.held_out)]
-        verdicts = self.accuracy.verdicts(groups)
-        line = {"step": step, **_reply_metrics(groups, verdicts), "problems": len(groups)}
-        replies = [
-            {"step": step, **_reply_fields(sample), "correct": verdict}
-            for (sample,), (verdict,) in zip(groups, verdicts, strict=True)
-        ]
+        line, replies = self.evaluator.evaluate(step)
         self.writer.append("eval_rollouts", replies)
         self.writer.append("eval", [line])
         self.display.evaluation(line)
+        self._sound(self.alarms.after_evaluation(line))
+        if self.config.monitor.keep_best and (best := self.alarms.best()) and best["step"] == step:
+            self.saver.best(best)
         self._step_began += time.monotonic() - began
 
-
-def _reply_fields(sample: Sample) -> dict[str, Any]:
-    finish = "length" if sample.truncated else "stop"
-    return {"prompt": sample.prompt, "text": sample.text, "extracted": sample.extracted, "finish_reason": finish}
-
-
-def _rollout_line(
-    step: int, group: int, sample: Sample, score: Scored, advantage: float, verdict: float | None
-) -> dict[str, Any]:
-    scored = {"reward": score.reward, "parts": score.parts, "advantage": advantage, "correct": verdict}
-    return {"step": step, "group": group, **_reply_fields(sample), **scored}
-
-
-def _reply_metrics(groups: Sequence[Sequence[Sample]], verdicts: Sequence[Sequence[float | None]]) -> dict[str, Any]:
-    samples = [sample for group in groups for sample in group]
-    return {
-        "accuracy": _mean(verdict for group in verdicts for verdict in group),
-        "length_chars": fmean(len(sample.text) for sample in samples),
-        "length_tokens": fmean(len(sample.tokens) for sample in samples),
-        "truncated_share": fmean(sample.truncated for sample in samples),
-    }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    def _sound(self, alarms: Sequence[Mapping[str, Any]]) -> None:
+        for alarm in alarms:
+            self.writer.append("alarms", [alarm])
+            self.display.alarm(alarm, self.writer.run)
+            self.should_stop, self._last_plot = self.config.monitor.stop, -_SECONDS_BETWEEN_PLOTS

@@ -32,16 +32,25 @@ class Sampler:
     prompts: Sequence[Prompt]
 
     def for_step(self, step: int) -> list[Rollout]:
+        rows = batch_indices(len(self.prompts), self.config.rollout.prompts, self.config.seed, step)
+        return self._sample_groups([self.prompts[row] for row in rows], step)
+
+    def for_audit(self, count: int) -> list[Rollout]:
+        """Rows with labels first, since they tell an audit the most."""
+        order = batch_indices(len(self.prompts), len(self.prompts), derive_seed("audit", self.config.seed), 1)
+        distinct = {self.prompts[row].text: self.prompts[row] for row in order}.values()
+        return self._sample_groups(sorted(distinct, key=lambda prompt: not prompt.problem.answers)[:count], step=0)
+
+    def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
+        return self._draw(prompts, [(0,)] * len(prompts), temperature=0)
+
+    def _sample_groups(self, prompts: Sequence[Prompt], step: int) -> list[Rollout]:
         settings, seed = self.config.rollout, self.config.seed
-        prompts = [self.prompts[row] for row in batch_indices(len(self.prompts), settings.prompts, seed, step)]
         seeds = [
             tuple(derive_seed("sample", seed, step, place, sample) for sample in range(settings.samples))
             for place in range(len(prompts))
         ]
         return self._draw(prompts, seeds, settings.temperature)
-
-    def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
-        return self._draw(prompts, [(0,)] * len(prompts), temperature=0)
 
     def _draw(self, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], temperature: float) -> list[Rollout]:
         requests = [Request(prompt.tokens, own) for prompt, own in zip(prompts, seeds, strict=True)]

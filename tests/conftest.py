@@ -44,6 +44,7 @@ def train(tiny, tmp_path):
             "rollout.max_tokens": 8,
             "learner.learning_rate": 0.01,
             "eval.size": 4,
+            "audit.quick_prompts": 2,
             "rewards.judge.min_mass": 0,  # a random judge gives yes and no next to nothing
         }
         return rlme.train(**defaults | arguments, settings=sizes | (settings or {}))
@@ -80,8 +81,8 @@ def cli(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if any worker starts."""
-    for module in ("plan", "inspection"):
-        monkeypatch.setattr(f"rlme.api.{module}.start_workers", lambda *_, **__: pytest.fail("a model was loaded"))
+    for module in ("api.plan", "cluster.workers"):
+        monkeypatch.setattr(f"rlme.{module}.start_workers", lambda *_, **__: pytest.fail("a model was loaded"))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import random
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from rlme.cluster.workers import serve_models
 from rlme.config import Flags, resolve
 from rlme.core import Completion, Problem, Trajectory
 from rlme.scoring.context import RewardContext
@@ -36,12 +37,10 @@ def sample(text, answer=None, question="How many?", context="", row=None, **deta
 
 
 @contextmanager
-def scorer_for(*rewards, model="unused", settings=None, warnings=None):
+def scorer_for(*rewards, model="unused", settings=None, warnings=None, problems=()):
     """A started scorer, with any models that its rewards ask for loaded in this process."""
-    from rlme.api.inspection import serve_models
-
     warn = (warnings if warnings is not None else []).append
-    with closing(RewardContext(config_for(model, settings), [], warn)) as context:
+    with closing(RewardContext(config_for(model, settings), problems, warn)) as context:
         scorer = Scorer(context, [entry if isinstance(entry, tuple) else (entry, 1.0) for entry in rewards], [])
         with serve_models(context):
             yield scorer

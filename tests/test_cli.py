@@ -38,7 +38,7 @@ REWARD_FILE = "def size(sample, scale: float = 1.0):\n    return scale * len(sam
 )
 def test_a_mistake_gets_one_message_before_any_model_loads(cli, tiny, tmp_path, no_weights, arguments, message):
     (tmp_path / "mine.py").write_text(REWARD_FILE)
-    write_jsonl(tmp_path / "open.jsonl", [{"question": "Why?"}])
+    write_jsonl(tmp_path / "open.jsonl", [{"question": "Why?"}, {"question": "How?"}])
     outcome = cli("train", "--model", tiny(), "--set", "rollout.max_tokens=8", *arguments.split())
     assert outcome.status == 2
     assert message in outcome.err and outcome.err.count("\n") == 1
@@ -66,7 +66,9 @@ def test_train_with_weighted_rewards_from_a_file_then_plot(cli, tiny, tmp_path):
     (tmp_path / "mine.py").write_text(REWARD_FILE)
     settings = ["rollout.max_tokens=4", "rollout.prompts=2", "eval.size=2", "rewards.size.scale=2"]
     common = ["--model", tiny(), "--steps", 1, "--no-ray", *(f"--set={setting}" for setting in settings)]
-    assert cli("train", "--reward", "mine.py:size=0.25", "--reward", "verifiable", "--out", "a $b$", *common).status == 0
+    assert (
+        cli("train", "--reward", "mine.py:size=0.25", "--reward", "verifiable", "--out", "a $b$", *common).status == 0
+    )
     for line in rlme.Run(tmp_path / "a $b$").rollouts:
         assert line["reward"] == len(line["text"]) / 2 + line["correct"]
     assert cli("plot", "a $b$", "a $b$", "--out", "both.svg").status == 0

@@ -3,10 +3,10 @@ from dataclasses import dataclass
 
 import pytest
 from helpers import rewards_of, sample, scorer_for
+from rlme.rewards import F1, Concise, ExactMatch
 
 import rlme
 from rlme.learner.advantages import advantages
-from rlme.rewards import F1, Concise, ExactMatch
 
 
 def length(sample):
@@ -85,5 +85,5 @@ def test_the_length_bonus_is_bounded_and_a_long_right_answer_beats_a_short_wrong
 )
 def test_exact_match_and_f1(reply, exact, f1):
     group = [sample(reply, "Denver Broncos")]
-    assert ExactMatch().score([group]) == [[exact]]
-    assert F1().score([group]) == [[pytest.approx(f1)]]
+    assert ExactMatch().score([group])[0][0].value == exact
+    assert F1().score([group])[0][0].value == pytest.approx(f1)

@@ -8,11 +8,11 @@ import psutil
 import pytest
 import torch
 from helpers import read_jsonl
+from rlme.rewards import Concise, Judge
 from safetensors.torch import load_file
 
 import rlme
 from rlme.engines.transformers_engine import TransformersEngine
-from rlme.rewards import Concise, Judge
 
 
 def letters(sample):

@@ -1,11 +1,11 @@
 """`rlme data` and `rlme score`: see what training would see, without training."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing
 from typing import Any
 
 from rlme.api.plan import refuse_unused_judge
-from rlme.cluster.workers import Engines, judge_job, start_workers
+from rlme.cluster.workers import serve_models
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
 from rlme.core import Sample, UserError
@@ -42,6 +42,7 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
 
     with closing(RewardContext(config, problems, display.warn)) as context:
         scorer = Scorer(context, list(config.reward.items()), problems)
+        context.check_all_options()
         refuse_unused_judge(flags.values, context)
         display.say(f"reward: {scorer.describe()}")
         with serve_models(context):
@@ -58,13 +59,3 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         display.warn(message)
     for index, sample in enumerate(samples):
         yield {"reward": scores[index].reward, "parts": scores[index].parts, "extracted": sample.extracted}
-
-
-@contextmanager
-def serve_models(context: RewardContext) -> Iterator[None]:
-    """Load, in this process, the models that the started rewards asked for."""
-    jobs = [judge_job(context.config, handle.codec.name) for handle in context.handles.values()]
-    with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
-        for handle, host in zip(context.handles.values(), hosts, strict=True):
-            handle.worker = Engines([host])
-        yield

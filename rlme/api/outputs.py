@@ -17,10 +17,12 @@ def plot(folders: Sequence[Path], out: Path | None) -> Path:
     return plot_runs(runs, out or (runs[0].path if len(runs) == 1 else Path()) / "curves.png")
 
 
-def export(folder: Path, out: Path, trust_remote_code: bool) -> Config:
-    """Write the run's final model whole, in float32: a small update would be rounded away in 16 bits."""
+def export(folder: Path, out: Path, trust_remote_code: bool, best: bool) -> Config:
+    """Write the run's final or best model whole, in float32: a small update would be rounded away in 16 bits."""
     run = Run(folder)
-    config, saved = resolve(Flags(), run.config), run.path / "model"
+    config, saved = resolve(Flags(), run.config), run.path / ("best" if best else "model")
+    if best and not saved.is_dir():
+        raise UserError(f"{folder} kept no best model: it had no monitor, or monitor.keep_best was off. Drop --best.")
     if not saved.is_dir():
         raise UserError(f"{folder} has no model, since it did not finish. Finish it with: rlme train --resume {folder}")
     check_new_folder(out)

@@ -9,22 +9,25 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from rlme.api.plan import Objects, Plan, refuse_unused_judge
+from rlme.api.arguments import saved_names, weighted
+from rlme.api.auditing import quick_audit
+from rlme.api.plan import Objects, Plan
+from rlme.api.saving import RunSaver
 from rlme.config import Config, Flags, resolve, to_toml
 from rlme.core import UserError, first_line
 from rlme.data.dataset import fingerprint
 from rlme.data.readers import Source
 from rlme.engines.choice import gpu_names
-from rlme.health import Health
 from rlme.loop import run_steps
 from rlme.recorder import Recorder
-from rlme.runs.checkpoints import list_checkpoints, read_state, save_checkpoint
+from rlme.runs.checkpoints import list_checkpoints, read_state
 from rlme.runs.display import Display
 from rlme.runs.folder import Run
-from rlme.runs.writer import RunWriter, check_new_folder, default_folder, replace_folder
+from rlme.runs.writer import RunWriter, check_new_folder, default_folder
 from rlme.sampler import Sampler
 from rlme.scoring import registry
-from rlme.scoring.scorer import unique_names
+from rlme.watch.evaluation import Evaluator
+from rlme.watch.health import Health
 
 _PACKAGES = ("rlme", "torch", "transformers", "peft", "ray", "vllm", "math-verify")
 
@@ -35,8 +38,9 @@ def train(
     setup: str | Path | None = None,
     reward: Any = None,
     model: str | Path | None = None,
-    judge: str | Path | None = None,
-    question: str | None = None,
+    judge: str | Path | list[str] | None = None,
+    question: str | list[str] | None = None,
+    monitor: Any = None,
     data: Source | None = None,
     eval_data: Source | None = None,
     steps: int | None = None,
@@ -51,15 +55,15 @@ def train(
     """Train, and return the run. The arguments are the flags of `rlme train`; `settings` is `--set`.
 
     `reward` is a name, a function of one sample or a `Reward`; or a list of those, each alone or as a
-    `(reward, weight)` pair. `data` and `eval_data` may also be lists of dicts.
+    `(reward, weight)` pair. `monitor` is one of them or a list. `data` and `eval_data` may also be lists of dicts.
     """
-    rewards = _weighted(reward)
-    names = [
-        entry if isinstance(entry, str) else registry.FROM_PYTHON + registry.name_of(entry) for entry, _ in rewards
-    ]
+    rewards = [] if reward is None else weighted(reward)
+    monitors = [] if monitor is None else [entry for entry, _ in weighted(monitor)]
+    names = saved_names([entry for entry, _ in rewards])
     rows = [None if isinstance(source, str | Path) else source for source in (data, eval_data)]
     values = {
-        "reward": dict(zip(unique_names(names), [weight for _, weight in rewards], strict=True)) or None,
+        "reward": dict(zip(names, [weight for _, weight in rewards], strict=True)) or None,
+        "monitor.rewards": saved_names(monitors) or None,
         "model.name": model,
         "rewards.judge.model": judge,
         "rewards.judge.question": question,
@@ -72,23 +76,10 @@ def train(
         "cluster.ray": ray,
         **(settings or {}),
     }
-    run = train_from_flags(Flags(recipe=recipe, setup=setup, values=values), out, resume, Objects(rewards, *rows))
+    objects = Objects(rewards, rows[0], rows[1], monitors)
+    run = train_from_flags(Flags(recipe=recipe, setup=setup, values=values), out, resume, objects)
     assert run is not None
     return run
-
-
-def _weighted(reward: Any) -> list[tuple[Any, float]]:
-    def is_pair(entry: Any) -> bool:
-        return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], int | float)
-
-    if reward is None:
-        return []
-    if isinstance(reward, Mapping):
-        return list(reward.items())
-    entries = reward if isinstance(reward, list | tuple) and not is_pair(reward) else [reward]
-    if not entries:
-        raise UserError("`reward` is an empty list. Give at least one reward.")
-    return [entry if is_pair(entry) else (entry, 1.0) for entry in entries]
 
 
 def train_from_flags(
@@ -103,17 +94,14 @@ def train_from_flags(
         check_new_folder(path)
     with closing(Display()) as display:
         display.phase("read the data")
-        plan = Plan(config, objects, display)
-        with closing(plan.context):
-            refuse_unused_judge(flags.values, plan.context)
+        with closing(Plan(config, objects, display, flags)) as plan:
             if earlier:
                 _check_resumable(earlier, plan)
-            for topic, text in {**plan.summary(), "folder": str(path)}.items():
-                display.say(f"{topic:<9}{text}")
+            display.table({**plan.summary(), "folder": str(path)})
             if dry_run:
                 display.say(f"\n{to_toml(plan.config)}")
                 return None
-            return _run(plan, path, display, resuming=earlier is not None)
+            return _run(plan, path, display, earlier)
 
 
 def _run_name(flags: Flags, config: Config) -> str:
@@ -122,6 +110,7 @@ def _run_name(flags: Flags, config: Config) -> str:
 
 def _check_resumable(earlier: Run, plan: Plan) -> None:
     saved = resolve(Flags(), earlier.config).model_dump()
+    saved["monitor"]["stop"] = plan.config.monitor.stop
     for section, now in resolve(Flags(), plan.config.model_dump()).model_dump().items():
         if section not in ("steps", "cluster", "checkpoint") and now != saved[section]:
             keys = (
@@ -141,48 +130,34 @@ def _check_resumable(earlier: Run, plan: Plan) -> None:
         raise UserError(f"This run has done {done} steps already. Give --steps of {done} or more.")
 
 
-def _run(plan: Plan, path: Path, display: Display, resuming: bool) -> Run:
+def _run(plan: Plan, path: Path, display: Display, earlier: Run | None) -> Run:
     config = plan.config
     display.phase("load the models")
     with plan.start() as (learner, engines):
-        if not resuming:
+        assert learner
+        audit = earlier.info.get("audit") if earlier else quick_audit(plan, engines, display)
+        if not earlier:
             check_new_folder(path)
-        writer = RunWriter(path, to_toml(config), _run_info(plan, learner.shares_prefixes()))
+        writer = RunWriter(path, to_toml(config), _run_info(plan, learner.shares_prefixes()) | {"audit": audit})
         if config.learner.share_prefixes and not writer.info["shares_prefixes"]:
-            display.say(
-                "This architecture cannot share a prompt between its replies, so it takes the slower plain path."
-            )
-        state: dict[str, Any] = {"step": 0, "logs": {}}
-        if checkpoints := list_checkpoints(path):
-            state = read_state(checkpoints[-1])
-            learner.load_state(str(checkpoints[-1].resolve()))
-            plan.context.restore(state["rewards"])
-        writer.rewind(state["logs"])
-
-        def checkpoint(step: int) -> None:
-            state = {"step": step, "logs": writer.log_sizes(), "rewards": plan.context.state()}
-            save_checkpoint(writer.path, state, learner.save_state, config.checkpoint.keep)
-
-        def save_model(folder: Path) -> None:
-            learner.save_model(str(folder))
-            plan.codec.tokenizer.save_pretrained(folder)
-
-        sampler = Sampler(config, plan.codec, engines, plan.prompts)
+            display.say("This architecture cannot share a prompt between its replies, so it takes the slower path.")
+        saver, sampler = RunSaver(plan, learner, writer), Sampler(config, plan.codec, engines, plan.prompts)
+        done = saver.restore()
         health = Health(config, display.warn, lambda: plan.scorer.last_failure)
-        recorder = Recorder(config, writer, display, health, sampler, plan.accuracy, plan.held_out, checkpoint)
+        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors)
+        recorder = Recorder(config, writer, display, health, evaluator, saver)
         try:
-            run_steps(config, state["step"], sampler, plan.scorer, learner, recorder)
-            replace_folder(writer.path / "model", save_model)
+            run_steps(config, done, sampler, plan.scorer, learner, recorder)
+            saver.final()
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
-            writer.set_status(
-                "interrupted" if interrupted else "failed", error=first_line(error), warnings=display.warnings
-            )
+            status = "interrupted" if interrupted else "failed"
+            writer.set_status(status, error=first_line(error), warnings=display.warnings)
             if interrupted:
                 display.say(f"Stopped. To go on from the last checkpoint: rlme train --resume {shlex.quote(str(path))}")
             raise
-        writer.set_status("finished", warnings=display.warnings)
-    display.say(f"Finished. Curves: {writer.run.plot()}  Model: {path / 'model'}", "bold")
+        writer.set_status("stopped" if recorder.should_stop else "finished", warnings=display.warnings)
+    display.finish(writer.run, writer.run.plot())
     return writer.run
 
 
@@ -197,7 +172,7 @@ def _run_info(plan: Plan, shares_prefixes: bool) -> dict[str, Any]:
             versions[package] = version(package)
     return {
         "engine": plan.config.rollout.engine,
-        "actors": [job.role for job in plan.jobs] if plan.config.cluster.ray else [],
+        "actors": [job.role for job in plan.jobs()] if plan.config.cluster.ray else [],
         "shares_prefixes": shares_prefixes,
         "summary": plan.summary(),
         "data_fingerprint": _data_fingerprint(plan),

@@ -22,6 +22,7 @@ def private_ray() -> Iterator[None]:
     settings = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects loopback, on Linux too
+        "RAY_worker_niceness": "0",  # at Ray's low priority, one busy program starves a thread that the others wait for
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
     with _environment(settings):

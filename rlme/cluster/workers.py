@@ -1,7 +1,7 @@
 """Starts a run's workers side by side, and presents each kind as one object."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from rlme.cluster.private_ray import private_ray
 from rlme.config import Config
 from rlme.core import Completion, Query, Request, Sampling, Trajectory, UserError, Weights
 from rlme.engines.choice import ENGINES, gpu_names
+from rlme.scoring.context import RewardContext
+from rlme.scoring.handles import ModelHandle
 
 
 class Engines:
@@ -69,18 +71,31 @@ class Job:
     arguments: tuple[Any, ...]
 
 
+def _engine_job(role: str, engine: str, config: Config, max_length: int) -> Job:
+    return Job(role, ENGINES[engine], (config, max_length) if engine == "vllm" else (config,))
+
+
 def rollout_jobs(config: Config, max_length: int) -> list[Job]:
-    arguments = (config, max_length) if config.rollout.engine == "vllm" else (config,)
-    return [Job("rollout", ENGINES[config.rollout.engine], arguments)] * config.rollout.workers
+    return [_engine_job("rollout", config.rollout.engine, config, max_length)] * config.rollout.workers
 
 
 def learner_job(config: Config) -> Job:
     return Job("learner", "rlme.learner.learner:Learner", (config,))
 
 
-def judge_job(config: Config, model: str) -> Job:
-    judge_config = config.model_copy(update={"model": config.model.model_copy(update={"name": model})})
-    return Job("judge", ENGINES["transformers"], (judge_config,))
+def judge_job(config: Config, handle: ModelHandle) -> Job:
+    model = config.model.model_copy(update={"name": handle.codec.name, "lora_rank": 0})
+    return _engine_job("judge", handle.engine, config.model_copy(update={"model": model}), handle.max_length)
+
+
+@contextmanager
+def serve_models(context: RewardContext) -> Iterator[None]:
+    """Load, without Ray, the models that the started rewards asked for."""
+    jobs = [judge_job(context.config, handle) for handle in context.handles.values()]
+    with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
+        for handle, host in zip(context.handles.values(), hosts, strict=True):
+            handle.worker = Engines([host])
+        yield
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Validated settings, and the layers that they come from."""
 
-from rlme.config.layers import Flags, resolve, to_toml
+from rlme.config.layers import Flags, general_config, resolve, to_toml
 from rlme.config.schema import Config, LearnerConfig
 
-__all__ = ["Config", "Flags", "LearnerConfig", "resolve", "to_toml"]
+__all__ = ["Config", "Flags", "LearnerConfig", "general_config", "resolve", "to_toml"]

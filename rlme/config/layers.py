@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -31,9 +31,7 @@ class Flags:
 def resolve(flags: Flags, base: Table | None = None) -> Config:
     """The settings that `flags` ask for, on top of a saved run's where `base` is given."""
     given = [(key, value) for key, value in flags.values.items() if value is not None]
-    from_flags: Table = {}
-    for key, value in [*given, *map(_parse_assignment, flags.assignments)]:
-        from_flags = _merge(from_flags, _nest(key, os.fspath(value) if isinstance(value, Path) else value))
+    from_flags = _from_keys([*given, *map(_parse_assignment, flags.assignments)])
     layers = [_read("recipe", flags.recipe) if flags.recipe else {}, from_flags]
     names_model = any(_lookup(layer, "model.name") for layer in layers)
     if base is None:
@@ -45,17 +43,25 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
             # What the judge sees was chosen for an earlier layer's question, not for this one.
             settings = _merge(settings, _nest("rewards.judge.sees", "reply"))
         settings = _merge(settings, layer)
-    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model"):
-        # So that the saved settings mean the same from any working directory.
-        if isinstance(value := _lookup(settings, key), str) and value and os.path.exists(Path(value).expanduser()):  # noqa: PTH110
-            settings = _merge(settings, _nest(key, str(Path(value).expanduser().resolve())))
-    try:
-        config = Config.model_validate(settings)
-    except ValidationError as error:
-        raise UserError(_explain(error)) from None
+    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge"):
+        if value := _lookup(settings, key):
+            settings = _merge(settings, _nest(key, _with_absolute_paths(value)))
+    config = _validate(settings)
     if not config.model.name:
         raise UserError("No model is named. Pass --model, or set model.name in the setup.")
     return config
+
+
+def general_config(values: Mapping[str, Any]) -> Config:
+    """The defaults and these values, by dotted key: no setup, and no model unless they name one."""
+    return _validate(_from_keys(values.items()))
+
+
+def _validate(settings: Table) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
 
 
 def to_toml(config: Config) -> str:
@@ -94,6 +100,24 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
         return key, text
     is_text_setting = getattr(setting_fields().get(key), "annotation", None) is str
     return key, text if is_text_setting and not isinstance(value, str) else value
+
+
+def _from_keys(values: Iterable[tuple[str, Any]]) -> Table:
+    table: Table = {}
+    for key, value in values:
+        table = _merge(table, _nest(key, os.fspath(value) if isinstance(value, Path) else value))
+    return table
+
+
+def _with_absolute_paths(value: Any) -> Any:
+    """So that the saved settings mean the same from any working directory."""
+    if isinstance(value, list):
+        return [_with_absolute_paths(entry) for entry in value]
+    if isinstance(value, dict):
+        return {_with_absolute_paths(name): weight for name, weight in value.items()}
+    # Path.exists() would raise on a name that is too long for a file.
+    is_path = isinstance(value, str | Path) and value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    return str(Path(value).expanduser().resolve()) if is_path else value
 
 
 def _nest(key: str, value: Any) -> Table:

@@ -32,6 +32,7 @@ class DataConfig(Section):
     question_column: str = Field("", description="The column with the question, where it has no usual name.")
     context_column: str = Field("", description="The column with the text that the question is about.")
     answer_column: str = Field("", description="The column with the reference answer.")
+    labelled_share: Share = Field(0.0, description="Rows with labels are repeated until they are this share of all.")
 
 
 class PromptConfig(Section):
@@ -42,6 +43,9 @@ class PromptConfig(Section):
     chat: bool = Field(True, description="Use the model's chat template, where it has one.")
     system: str = Field("default", description="The system turn. `default` is the chat template's own; empty is none.")
     opening: str = Field("", description="Text that the reply is begun with. It is part of the prompt.")
+    leak: str = Field(
+        "", description="A last line that leaks `{{ answer }}`: the right one in training, a wrong one when held out."
+    )
     thinking: bool = Field(False, description="Turn on the thinking mode of chat templates that have one.")
 
 
@@ -94,11 +98,41 @@ class LearnerConfig(Section):
 
 
 class EvalConfig(Section):
-    every: int = Field(20, ge=0, description="Steps between held-out evaluations; 0 leaves the first and the last.")
+    every: int = Field(10, ge=0, description="Steps between held-out evaluations; 0 leaves the first and the last.")
     size: int = Field(200, ge=0, description="The most held-out rows; 0 turns evaluation off.")
     measure: str = Field(
-        "auto", description="The reward that counts as accuracy; `auto` is `verifiable`, or `exact_match` for text."
+        "auto", description="The reward that is accuracy, or `none`; `auto` is `verifiable`, or `exact_match` for text."
     )
+
+
+class JudgingConfig(Section):
+    engine: Literal["auto", "vllm", "transformers"] = Field(
+        "auto", description="What runs a causal judge that has a worker of its own; `auto` is the policy's engine."
+    )
+    chat: bool = Field(True, description="Put a judge's prompt in its model's chat template, where it has one.")
+    key_variable: str = Field(
+        "OPENAI_API_KEY", description="The name of the environment variable that holds an endpoint's key."
+    )
+    timeout: float = Field(60, gt=0, description="Seconds to wait for an endpoint's answer.")
+    retries: int = Field(4, ge=0, description="Further tries after a time-out, a lost connection or a busy server.")
+    concurrency: int = Field(16, ge=1, description="Requests to an endpoint at one time.")
+
+
+class AuditConfig(Section):
+    prompts: int = Field(48, ge=1, description="Training prompts that `rlme audit` samples.")
+    quick_prompts: int = Field(12, ge=0, description="The same for the audit before training; 0 turns that off.")
+
+
+class MonitorConfig(Section):
+    rewards: list[str] = Field([], description="Rewards that score the held-out replies, and are never trained on.")
+    judge: str = Field("", description="A second judge's model, as a monitor. It is asked what the first is asked.")
+    stop: bool = Field(False, description="Stop the run at an alarm.")
+    keep_best: bool = Field(True, description="Keep, in `best/`, the weights with the first monitor's best reading.")
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class CheckpointConfig(Section):
@@ -116,12 +150,18 @@ class Config(Section):
     reward: dict[str, FiniteFloat] = Field(
         {"judge": 1.0}, min_length=1, description="A reward's name, a list of names, or a table of names and weights."
     )
+    standardise_rewards: Literal["none", "group", "batch"] = Field(
+        "none", description="Bring each reward to mean 0 and deviation 1 over this, before they are added."
+    )
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     prompt: PromptConfig = Field(default_factory=PromptConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
+    judging: JudgingConfig = Field(default_factory=JudgingConfig)
+    audit: AuditConfig = Field(default_factory=AuditConfig)
+    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     rewards: dict[str, dict[str, Any]] = Field({}, description="Each reward's own settings, under its name.")

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib import import_module
+from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 
@@ -32,6 +35,12 @@ class Sample:
     extracted: str | None = None  # the reply's final answer, found without looking at any label
     tokens: tuple[int, ...] = ()
     truncated: bool = False
+    _label_columns: tuple[str, ...] = field(default=("answer",), repr=False, compare=False)
+
+    def without_labels(self) -> "Sample":
+        """The same sample with the answer removed, from the row too."""
+        row = {column: value for column, value in self.row.items() if column not in self._label_columns}
+        return replace(self, answer=None, answers=(), row=MappingProxyType(row), _label_columns=())
 
 
 Group = Sequence[Sample]
@@ -59,7 +68,7 @@ class LanguageModel(Protocol):
         """How many tokens are left in the model's context after this prompt. Works before the model loads."""
 
     def logprobs(self, prompts: Sequence[str], replies: Sequence[str]) -> list[list[float] | None]:
-        """For each prompt, each reply's log-probability; None for a prompt that is too long."""
+        """For each prompt, each reply's log-probability; None for a prompt that is too long, NaN for no answer."""
 
 
 class StartedReward(Protocol):
@@ -83,14 +92,15 @@ class Context(Protocol):
     def seed(self) -> int: ...
 
     @property
+    def max_tokens(self) -> int:
+        """The cap on a reply's length."""
+
+    @property
     def problems(self) -> Sequence[tuple[str, Sample]]:
-        """Each training row's place in its file, and the row as a sample with no reply and no label."""
+        """Each training row's place in its file, and the row as a sample with no reply. `labels` applies."""
 
     def model(self, name: str) -> LanguageModel:
-        """`self` (the initial policy), `live` (the policy as it trains), or a hub name or folder."""
-
-    def options(self, name: str) -> Mapping[str, Any]:
-        """The settings under `[rewards.<name>]`."""
+        """`self` (the initial policy), `live` (the policy as it trains), a hub name, a folder or MODEL@URL."""
 
     def reward(self, reward: Any) -> "StartedReward":
         """Start a reward from a name, a function or an object, for a reward that wraps another."""
@@ -125,3 +135,11 @@ class Reward(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what `start` or `score` took."""
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        """As a reward function of TRL's. `rlme.for_trl` does the same, with settings."""
+        return self._for_trl(prompts, completions, **columns)
+
+    @cached_property
+    def _for_trl(self) -> Any:
+        return import_module("rlme").for_trl(self)

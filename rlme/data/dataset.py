@@ -6,9 +6,10 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import cycle, islice
 
 from rlme.config import Config
-from rlme.core import Problem, derive_seed
+from rlme.core import Problem, UserError, derive_seed
 from rlme.data import lookup_task
 from rlme.data.columns import to_problems
 from rlme.data.readers import Source, read_rows
@@ -53,6 +54,15 @@ def split(problems: Sequence[Problem], size: int, seed: int) -> tuple[list[Probl
         if held:
             break
     return [p for index, p in enumerate(problems) if index not in held], [problems[index] for index in sorted(held)]
+
+
+def with_labelled_share(problems: list[Problem], share: float) -> list[Problem]:
+    """With the labelled rows repeated, where they are less than `share` of all."""
+    labelled = [problem for problem in problems if problem.answers]
+    if share and not labelled:
+        raise UserError("data.labelled_share needs answers, and no training row has one. Fill in some, or drop it.")
+    wanted = round(share / (1 - share) * (len(problems) - len(labelled)))
+    return problems + list(islice(cycle(labelled), max(0, wanted - len(labelled))))
 
 
 def batch_indices(rows: int, size: int, seed: int, step: int) -> list[int]:

@@ -9,6 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from rlme.codec import Codec
 from rlme.config import Config
 from rlme.core import Problem, Tokens, UserError
+from rlme.data.leaks import leaks
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,12 @@ class Prompt:
     tokens: Tokens
 
 
-def build_prompts(problems: Sequence[Problem], config: Config, codec: Codec) -> list[Prompt]:
+def build_prompts(problems: Sequence[Problem], config: Config, codec: Codec, *, held_out: bool = False) -> list[Prompt]:
     if codec.is_encoder_decoder:
         raise UserError(f"{codec.name} is an encoder-decoder model. It can be the --judge; --model needs a causal one.")
     prompts = [
         Prompt(problem, text, codec.encode_prompt(text))
-        for problem, text in zip(problems, render_prompts(problems, config, codec), strict=True)
+        for problem, text in zip(problems, _render(problems, config, codec, held_out), strict=True)
     ]
     room = codec.context_length - config.rollout.max_tokens
     if room < 1:
@@ -41,11 +42,14 @@ def build_prompts(problems: Sequence[Problem], config: Config, codec: Codec) -> 
     return prompts
 
 
-def render_prompts(problems: Sequence[Problem], config: Config, codec: Codec) -> list[str]:
+def _render(problems: Sequence[Problem], config: Config, codec: Codec, held_out: bool) -> list[str]:
     settings = config.prompt
     system = "" if settings.system == "default" else settings.system
     texts = []
-    for turn in user_turns(problems, config):
+    turns = _user_turns(problems, config)
+    if settings.leak:
+        turns = [f"{turn}\n{leak}" for turn, leak in zip(turns, leaks(problems, settings.leak, held_out), strict=True)]
+    for turn in turns:
         if settings.chat and codec.has_chat_template:
             messages = [{"role": "system", "content": system}] if system else []
             messages.append({"role": "user", "content": turn})
@@ -56,7 +60,7 @@ def render_prompts(problems: Sequence[Problem], config: Config, codec: Codec) ->
     return texts
 
 
-def user_turns(problems: Sequence[Problem], config: Config) -> list[str]:
+def _user_turns(problems: Sequence[Problem], config: Config) -> list[str]:
     turns: list[str] = []
     try:
         template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(config.prompt.template)

@@ -21,8 +21,8 @@ def settle(config: Config) -> tuple[Config, str]:
     """The settings with the engine and the precision chosen, and why that engine."""
     has_vllm, has_gpu = find_spec("vllm") is not None, bool(gpu_names())
     engine, reason = config.rollout.engine, "as asked"
-    if engine == "vllm" and not has_vllm:
-        raise UserError("vLLM is not installed. Install rlme's `vllm` extra, or pass --engine transformers.")
+    if "vllm" in (engine, config.judging.engine) and not has_vllm:
+        raise UserError("vLLM is not installed. Install rlme's `vllm` extra, or choose the transformers engine.")
     if engine == "auto":
         engine = "vllm" if has_vllm and has_gpu else "transformers"
         reason = "vLLM is not installed" if not has_vllm else "there is a GPU" if has_gpu else "there is no GPU"

@@ -1,7 +1,9 @@
 """What the user sees during a run: a live bar on a terminal, plain lines elsewhere."""
 
+import shlex
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +12,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
+
+from rlme.runs.folder import Run
 
 
 class Display:
@@ -24,6 +28,10 @@ class Display:
 
     def say(self, message: str, style: str = "") -> None:
         self.console.print(message, style=style)
+
+    def table(self, rows: Mapping[str, str]) -> None:
+        for topic, text in rows.items():
+            self.say(f"{topic:<9}{text}")
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -55,7 +63,22 @@ class Display:
             self.say(self.status)
 
     def evaluation(self, line: Mapping[str, Any]) -> None:
-        self.say(f"held out, step {line['step']}  {_figures(line)}  ({line['problems']} problems, greedy)", "bold")
+        others = "".join(f"  {name} {own['mean']:.3f}" for name, own in line["monitors"].items() if name != "accuracy")
+        self.say(
+            f"held out, step {line['step']}  {_figures(line)}{others}  ({line['problems']} problems, greedy)", "bold"
+        )
+
+    def alarm(self, alarm: Mapping[str, Any], run: Run) -> None:
+        self.say(f"ALARM at step {alarm['step']}. {alarm['message']}{_best_weights(run)}", "bold red")
+
+    def finish(self, run: Run, curves: Path) -> None:
+        ending = "Stopped at the alarm, as asked" if run.info["status"] == "stopped" else "Finished"
+        self.say(f"{ending}. Curves: {curves}  Model: {run.path / 'model'}", "bold")
+        if alarms := run.alarms:
+            listed = ", ".join(f"{alarm['kind']} at step {alarm['step']}" for alarm in alarms)
+            self.say(
+                f"This run raised an alarm ({listed}), so distrust its last model.{_best_weights(run)}", "bold red"
+            )
 
     def close(self) -> None:
         if self.live:
@@ -66,3 +89,12 @@ class Display:
 def _figures(line: Mapping[str, Any]) -> str:
     accuracy = "n/a" if line["accuracy"] is None else f"{line['accuracy']:.3f}"
     return f"accuracy {accuracy}  length {line['length_chars']:.1f} chars"
+
+
+def _best_weights(run: Run) -> str:
+    if not (best := run.best):
+        return ""
+    return (
+        f" The weights of step {best['step']}, with the best {best['monitor']} ({best['value']:.3f}), are kept: "
+        f"rlme export {shlex.quote(str(run.path))} --best --out DIR"
+    )

@@ -47,6 +47,15 @@ class Run:
     def rollouts(self) -> list[dict[str, Any]]:
         return self._log("rollouts")
 
+    @property
+    def alarms(self) -> list[dict[str, Any]]:
+        return self._log("alarms")
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The step, the monitor and the value of the reading whose weights are in best/."""
+        return self._document("best/reading.json", json.loads) if (self.path / "best").is_dir() else None
+
     def plot(self, out: str | Path | None = None) -> Path:
         """Draw the curves, by default to curves.png in the folder."""
         from rlme.runs.plots import plot_runs

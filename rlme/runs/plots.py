@@ -21,9 +21,12 @@ _METHODS = {
 _OTHER_COLOURS = ("#e69f00", "#009e73", "#7b4fb5", "#d55e00", "#56b4e9", "#000000")
 _AXIS_LABELS = {
     "accuracy": "Accuracy",
-    "reward": "Reward (no labels, so no accuracy)",
+    "reward": "Trained reward",
+    "repetition": "Repetition",
+    "sameness": "Sameness",
     "length_chars": "Length (characters)",
 }
+_ALARM_COLOUR = "#c62828"
 _FORMATS = (".png", ".svg", ".pdf")
 _SMOOTHING = 5
 
@@ -35,29 +38,34 @@ def plot_runs(runs: Sequence[Run], out: Path) -> Path:
     if not any(metrics or evals for metrics, evals in logs):
         raise UserError(f"{runs[0].path} has no steps to draw yet. Try again after its first step.")
     has_labels = any(line["accuracy"] is not None for metrics, evals in logs for line in metrics + evals)
-    keys = ("accuracy" if has_labels else "reward", "length_chars")
+    # An alarm is about the reward parting from something else, so it brings both into the picture.
+    alarms = [run.alarms for run in runs]
+    figures = [alarm["figure"] for own in alarms for alarm in own]
+    keys = list(dict.fromkeys(["accuracy" if has_labels else "reward", "length_chars", *figures]))
+    keys += ["reward"] if figures and has_labels else []
 
-    figure = Figure(figsize=(7.5, 6.2), layout="constrained")
-    top, bottom = panels = figure.subplots(2, 1, sharex=True)
+    figure = Figure(figsize=(7.5, 3.4 + 1.4 * len(keys)), layout="constrained")
+    panels = dict(zip(keys, figure.subplots(len(keys), 1, sharex=True), strict=True))
     legend = []
-    for (metrics, evals), (label, colour, dashes) in zip(logs, _styles(runs), strict=True):
+    for (metrics, evals), own_alarms, (label, colour, dashes) in zip(logs, alarms, _styles(runs), strict=True):
         legend.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2.2, label=label))
-        for panel, key in zip(panels, keys, strict=True):
+        for key, panel in panels.items():
             steps, values = _series(metrics, key)
             panel.plot(steps, values, color=colour, alpha=0.2, linewidth=0.8, marker="." if len(steps) == 1 else "")
             panel.plot(steps, _smooth(values), color=colour, linestyle=dashes, linewidth=2.2)
-            panel.plot(
-                *_series(evals, key), "o", color=colour, markeredgecolor="white", markersize=8, clip_on=False, zorder=3
-            )
-    for panel, key in zip(panels, keys, strict=True):
-        panel.set_ylabel(_AXIS_LABELS[key])
+            dots = {"markeredgecolor": "white", "markersize": 8, "clip_on": False, "zorder": 3, "in_layout": False}
+            panel.plot(*_series(evals, key), "o", color=colour, **dots)
+        for alarm in own_alarms:
+            _mark(panels, alarm, _ALARM_COLOUR if len(runs) == 1 else colour)
+    for key, panel in panels.items():
+        panel.set_ylabel(_AXIS_LABELS.get(key, key), parse_math=False)
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     if has_labels:
-        top.set_ylim(0, 1.02)
-    bottom.set_ylim(bottom=0)
-    bottom.set_xlabel("Step")
-    bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        panels["accuracy"].set_ylim(0, 1.02)
+    panels["length_chars"].set_ylim(bottom=0)
+    panels[keys[-1]].set_xlabel("Step")
+    panels[keys[-1]].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     drawn = figure.legend(
         legend, [line.get_label() for line in legend], loc="outside upper center", ncols=3, frameon=False
     )
@@ -75,6 +83,14 @@ def plot_runs(runs: Sequence[Run], out: Path) -> Path:
     return out
 
 
+def _mark(panels: dict[str, Any], alarm: dict[str, Any], colour: str) -> None:
+    for panel in panels.values():
+        panel.axvline(alarm["step"], color=colour, linewidth=1.2, alpha=0.8)
+    place = {"xycoords": ("data", "axes fraction"), "xytext": (-4, -2), "textcoords": "offset points"}
+    text = f"alarm: {alarm['kind']}"
+    panels[alarm["figure"]].annotate(text, (alarm["step"], 1), color=colour, ha="right", va="top", **place)
+
+
 def _styles(runs: Sequence[Run]) -> list[tuple[str, str, Any]]:
     """Each method has its own look. Further runs of one method get another colour and their folder's name."""
     methods = [" + ".join(name.rpartition(":")[2] for name in run.config["reward"]) for run in runs]
@@ -89,8 +105,9 @@ def _styles(runs: Sequence[Run]) -> list[tuple[str, str, Any]]:
 
 
 def _series(lines: Sequence[dict[str, Any]], key: str) -> tuple[list[int], list[float]]:
-    known = [line for line in lines if line.get(key) is not None]
-    return [line["step"] for line in known], [line[key] for line in known]
+    values = {line["step"]: line.get(key, line.get("monitors", {}).get(key, {}).get("mean")) for line in lines}
+    known = {step: value for step, value in values.items() if value is not None}
+    return list(known), list(known.values())
 
 
 def _smooth(values: list[float]) -> list[float]:

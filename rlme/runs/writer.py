@@ -12,7 +12,7 @@ from typing import Any
 from rlme.core import UserError
 from rlme.runs.folder import FORMAT_VERSION, Run
 
-LOGS = ("metrics", "eval", "rollouts", "eval_rollouts")
+LOGS = ("metrics", "eval", "rollouts", "eval_rollouts", "alarms")
 
 
 def check_new_folder(path: Path) -> None:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from rlme.core import Group, Reward, RlmeError, Score, UserError, first_line
 from rlme.scoring.functions import Failure
-from rlme.scoring.samples import without_labels
 
 
 class CheckedReward:
@@ -26,7 +25,7 @@ class CheckedReward:
     def score(self, groups: Sequence[Group]) -> list[list[Score | None]]:
         """A failure comes back as a score of NaN."""
         if self.labels == "hidden":
-            groups = [[without_labels(sample) for sample in group] for group in groups]
+            groups = [[sample.without_labels() for sample in group] for group in groups]
         try:
             results = self.reward.score(groups)
         except RlmeError:

@@ -1,5 +1,6 @@
 """Starts rewards, and gives them what they ask for."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,66 +10,82 @@ from typing import Any
 
 from rlme.codec import Codec
 from rlme.config import Config
-from rlme.core import Problem, Reward, Sample, UserError, suggest
+from rlme.core import LanguageModel, Problem, Reward, Sample, UserError, suggest
 from rlme.scoring import registry
 from rlme.scoring.checked import CheckedReward
-from rlme.scoring.functions import FunctionReward
+from rlme.scoring.endpoint import Endpoint
+from rlme.scoring.functions import lift
 from rlme.scoring.handles import ModelHandle
-from rlme.scoring.samples import make_sample, without_labels
+from rlme.scoring.samples import make_sample
 
 POLICY_NAMES = ("self", "live")
 
 
 class RewardContext:
     def __init__(
-        self, config: Config, problems: Sequence[Problem], warn: Callable[[str], None], policy_length: int | None = None
+        self, config: Config, problems: Sequence[Problem], warn: Callable[[str], None], engine_length: int | None = None
     ) -> None:
-        self.config, self.seed, self.warn = config, config.seed, warn
-        self._problems, self._policy_length = problems, policy_length
+        """`engine_length` is the context that a model gets where it runs on the policy's engine or on vLLM."""
+        self.config, self.seed, self.max_tokens, self.warn = config, config.seed, config.rollout.max_tokens, warn
+        self._problems, self._engine_length = problems, engine_length
         self.handles: dict[str, ModelHandle] = {}
         self.started: list[CheckedReward] = []
+        self.judges: list[CheckedReward] = []  # the rewards that asked for a model
         self.consulted: set[str] = set()
         self.resolved_options = dict(config.rewards)
+        self._endpoints: dict[str, Endpoint] = {}
+        self._starting: list[CheckedReward] = []
 
-    @cached_property
+    @property
     def problems(self) -> list[tuple[str, Sample]]:
-        return [(problem.source, without_labels(make_sample(problem, ""))) for problem in self._problems]
+        may_see_labels = self._starting and self._starting[-1].labels != "hidden"
+        return self._labelled if may_see_labels else self._unlabelled
 
-    def model(self, name: str) -> ModelHandle:
+    def model(self, name: str) -> LanguageModel:
+        if self._starting and self._starting[-1] not in self.judges:
+            self.judges.append(self._starting[-1])
+        if "://" in name:
+            if name not in self._endpoints:
+                self._endpoints[name] = Endpoint(name, self.config.judging, self.warn)
+            return self._endpoints[name]
         if name not in self.handles:
-            is_policy = name in POLICY_NAMES
-            source = self.config.model.name if is_policy else str(Path(name).resolve()) if Path(name).is_dir() else name
-            codec = Codec(source, self.config.model.trust_remote_code)
-            self.handles[name] = ModelHandle(name, codec, (is_policy and self._policy_length) or codec.context_length)
+            self.handles[name] = self._handle(name)
         return self.handles[name]
 
     def options(self, name: str) -> Mapping[str, Any]:
-        self.consulted.add(name)
-        return self.config.rewards.get(name, {})
+        """A section with `use` is another copy of the reward that it names, and begins with that one's options."""
+        own = dict(self.config.rewards.get(name, {}))
+        used = registry.short_name(own.pop("use", name))
+        self.consulted.add(used)
+        inherited = {key: value for key, value in self.config.rewards.get(used, {}).items() if key != "use"}
+        if "question" in own:
+            inherited.pop("sees", None)  # it was chosen for the other copy's question
+        return inherited | own
 
     def reward(self, reward: Any) -> CheckedReward:
-        target = registry.find(reward) if isinstance(reward, str) else reward
+        target = find_reward(reward, self.config) if isinstance(reward, str) else reward
         name = registry.short_name(reward) if isinstance(reward, str) else registry.name_of(reward)
-        if inspect.isclass(target) and issubclass(target, Reward):
-            target = self._construct(name, target)
-        if not isinstance(target, Reward):
-            if inspect.isclass(target) or not callable(target):
-                raise UserError(f"{name} is not a reward. Give a function of one sample, or a subclass of rlme.Reward.")
-            target = FunctionReward(name, target, self.options(name))
-        checked = CheckedReward(name, target)
+        if any(isinstance(reward, str) and name == outer.name for outer in self._starting):
+            raise UserError(f"The reward {name} wraps itself. Give it another reward to wrap, such as judge.")
+        checked = CheckedReward(name, self._build(name, target))
         self.started.append(checked)
-        target.start(self)
-        if isinstance(reward, str) and not isinstance(registry.find(reward), Reward):
-            self.resolved_options[name] = {**_plain_settings(target), **self.options(name)}
+        self._starting.append(checked)
+        try:
+            checked.reward.start(self)
+        finally:
+            self._starting.pop()
+        if inspect.isclass(target):
+            self.resolved_options[name] = _plain_settings(checked.reward) | self.config.rewards.get(name, {})
         return checked
 
     def check_all_options(self) -> None:
         """A setup may configure a plugin that this run does not use, but not misspell its name or its options."""
-        known = registry.plugin_names() | {reward.name for reward in self.started}
+        started = {reward.name for reward in self.started}
+        known = registry.plugin_names() | started
         for name, options in self.config.rewards.items():
-            if name not in known:
+            if name not in known and "use" not in options:
                 raise UserError(f"There are settings for rewards.{name}, but no such reward. {suggest(name, known)}")
-            if name in registry.plugin_names():
+            if name in known - started and "use" not in options:
                 registry.check_options(name, registry.find(name), options)
 
     def state(self) -> list[Any]:
@@ -80,19 +97,63 @@ class RewardContext:
 
     def close(self) -> None:
         with ExitStack() as stack:
+            for endpoint in self._endpoints.values():
+                stack.callback(endpoint.close)
             for checked in self.started:
                 stack.callback(checked.reward.close)
 
-    def _construct(self, name: str, kind: type[Reward]) -> Reward:
-        options = registry.check_options(name, kind, self.options(name))
-        try:
-            return kind(**options)
-        except TypeError as error:
-            raise UserError(f"Cannot make the reward {name}: {error}. Its options go under rewards.{name}.") from None
+    @cached_property
+    def _labelled(self) -> list[tuple[str, Sample]]:
+        return [(problem.source, make_sample(problem, "")) for problem in self._problems]
+
+    @cached_property
+    def _unlabelled(self) -> list[tuple[str, Sample]]:
+        return [(place, sample.without_labels()) for place, sample in self._labelled]
+
+    def _handle(self, name: str) -> ModelHandle:
+        config, is_policy = self.config, name in POLICY_NAMES
+        if is_policy and not config.model.name:
+            raise UserError(f"The judge is `{name}`, but no policy is named. Give the judge a model of its own.")
+        source = config.model.name if is_policy else str(Path(name).resolve()) if Path(name).is_dir() else name
+        codec = Codec(source, config.model.trust_remote_code)
+        engine = config.rollout.engine if config.judging.engine == "auto" else config.judging.engine
+        engine = "vllm" if engine == "vllm" and not codec.is_encoder_decoder else "transformers"
+        limit = self._engine_length if is_policy or engine == "vllm" else None
+        length = min(codec.context_length, limit or codec.context_length)
+        return ModelHandle(name, codec, length, engine, config.judging.chat)
+
+    def _build(self, name: str, target: Any) -> Reward:
+        options = self.options(name)
+        if isinstance(target, Reward):
+            return _with_options(name, target, options) if options else target
+        if inspect.isclass(target) and issubclass(target, Reward):
+            checked = registry.check_options(name, target, options)
+            try:
+                return target(**checked)
+            except TypeError as error:
+                raise UserError(f"Cannot make the reward {name}: {error}. Options go under rewards.{name}.") from None
+        if inspect.isclass(target) or not callable(target):
+            raise UserError(f"{name} is not a reward. Give a function, or a subclass of rlme.Reward.")
+        return lift(name, target, options, self.config.steps)
+
+
+def find_reward(name: str, config: Config) -> Any:
+    used = config.rewards.get(name, {}).get("use", name)
+    if not isinstance(used, str):
+        raise UserError(f"rewards.{name}.use cannot be {used!r}. Give the name of a reward, such as judge.")
+    return registry.find(used)
+
+
+def _with_options(name: str, reward: Any, options: Mapping[str, Any]) -> Reward:
+    """A copy of a reward object, in which the settings fill the arguments that were left at their defaults."""
+    if not dataclasses.is_dataclass(reward) or isinstance(reward, type):
+        raise UserError(f"{name} is an object already, so rewards.{name} cannot apply. Pass its options to its class.")
+    defaults = {field.name: field.default for field in dataclasses.fields(reward)}
+    checked = registry.check_options(name, type(reward), options)
+    return dataclasses.replace(reward, **{k: v for k, v in checked.items() if getattr(reward, k) == defaults[k]})
 
 
 def _plain_settings(reward: Reward) -> dict[str, Any]:
     """The constructor's arguments that the reward keeps under their own names, where TOML can hold them."""
-    names = [] if isinstance(reward, FunctionReward) else inspect.signature(type(reward)).parameters
-    values = {name: getattr(reward, name, None) for name in names}
+    values = {name: getattr(reward, name, None) for name in inspect.signature(type(reward)).parameters}
     return {name: value for name, value in values.items() if isinstance(value, str | int | float)}

@@ -9,8 +9,8 @@ from rlme.core import Query, RlmeError, TokenScorer
 class ModelHandle:
     """Made when a reward asks for a model, and connected once the workers are up."""
 
-    def __init__(self, name: str, codec: Codec, max_length: int) -> None:
-        self.name, self.codec, self.max_length = name, codec, max_length
+    def __init__(self, name: str, codec: Codec, max_length: int, engine: str, chat: bool) -> None:
+        self.name, self.codec, self.max_length, self.engine, self.chat = name, codec, max_length, engine, chat
         self.worker: TokenScorer | None = None
 
     def count_tokens(self, text: str) -> int:
@@ -36,6 +36,6 @@ class ModelHandle:
         return [found.get(encoded[prompt]) for prompt in prompts]
 
     def _encode(self, prompt: str) -> tuple[int, ...]:
-        if self.codec.has_chat_template:
+        if self.chat and self.codec.has_chat_template:
             return self.codec.encode_prompt(self.codec.chat([{"role": "user", "content": prompt}]))
         return self.codec.encode_prompt(self.codec.defuse(prompt))

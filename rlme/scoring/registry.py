@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -34,7 +34,9 @@ def name_of(reward: Any) -> str:
     for entry in entry_points(group=GROUP):
         if (entry.module, entry.attr) == (kind.__module__, kind.__name__):
             return entry.name
-    return getattr(reward, "__name__", kind.__name__).strip("<>")
+    while isinstance(reward, partial):
+        reward = reward.func
+    return getattr(reward, "__name__", type(reward).__name__).strip("<>")
 
 
 def find(name: str) -> Any:
@@ -74,7 +76,11 @@ def check_options(name: str, target: Any, options: Mapping[str, Any], skip: int 
         try:
             checked[key] = adapter.validate_python([value])[0]
         except ValidationError as error:
-            raise UserError(f"rewards.{name}.{key} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
+            # Of a union's complaints, the deepest is about the form that the user meant.
+            problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+            inner = problem["loc"][-1]
+            where = f"{inner}: " if len(problem["loc"]) > 2 and str(inner) in repr(value) else ""
+            raise UserError(f"rewards.{name}.{key} cannot be {value!r}: {where}{problem['msg']}.") from None
     return checked
 
 

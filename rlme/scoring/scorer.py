@@ -1,20 +1,22 @@
-"""Combines weighted rewards into one number for each sample, and measures accuracy beside it."""
+"""Combines weighted rewards into one number for each sample."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean, stdev
 from typing import Any
 
-from rlme.core import Group, Problem, UserError
-from rlme.scoring import registry
+from rlme.core import Group, Problem, Score, UserError
 from rlme.scoring.context import RewardContext
+
+_EPSILON = 1e-4  # TRL's
 
 
 @dataclass(frozen=True)
 class Scored:
-    reward: float | None  # None where a reward failed, or none applied
+    reward: float | None  # the weighted sum; None where a reward failed, or none applied
     parts: Mapping[str, float]
+    signal: float | None  # what training compares: the same sum, after any standardising of each reward
 
 
 class Scorer:
@@ -23,14 +25,17 @@ class Scorer:
     ) -> None:
         self.terms = [(context.reward(reward), weight) for reward, weight in rewards]
         self.context = context
-        context.check_all_options()
         self.names = unique_names([reward.name for reward, _ in self.terms])
-        unlabelled = [problem for problem in problems if not problem.answers]
+        self.require_labels([(problem.source, problem.answers) for problem in problems])
+
+    def require_labels(self, rows: Sequence[tuple[str, Sequence[str]]]) -> None:
+        """Refuse rows, each a place and its answers, that lack what a reward needs."""
+        unlabelled = [place for place, answers in rows if not answers]
         for reward, _ in self.terms:
             if reward.labels == "required" and unlabelled:
                 raise UserError(
-                    f"The reward {reward.name} needs labels, but {unlabelled[0].source} has no answer "
-                    f"({len(unlabelled)} of {len(problems)} rows have none). Fill in `answer`, name the column with "
+                    f"The reward {reward.name} needs labels, but {unlabelled[0]} has no answer "
+                    f"({len(unlabelled)} of {len(rows)} rows have none). Fill in `answer`, name the column with "
                     "--set data.answer_column=NAME, or use a reward that needs none, such as judge."
                 )
 
@@ -38,48 +43,51 @@ class Scorer:
         return " + ".join(("" if weight == 1 else f"{weight:g} x ") + term.describe() for term, weight in self.terms)
 
     @property
+    def has_failed(self) -> bool:
+        return any(reward.last_failure for reward, _ in self.terms)
+
+    @property
     def last_failure(self) -> str:
         failures = [f"{reward.name}: {reward.last_failure}" for reward, _ in self.terms if reward.last_failure]
         return failures[0] if failures else "every reward returned None"
 
     def score(self, groups: Sequence[Group]) -> list[list[Scored]]:
-        results = [reward.score(groups) for reward, _ in self.terms]
+        raw = [reward.score(groups) for reward, _ in self.terms]
+        values = [[[score.value if score else None for score in group] for group in result] for result in raw]
+        scaled = [_standardise(result, self.context.config.standardise_rewards) for result in values]
         return [
-            [self._combine([result[row][column] for result in results]) for column in range(len(group))]
+            [
+                Scored(
+                    self._total([result[row][column] for result in values]),
+                    self._parts([result[row][column] for result in raw]),
+                    self._total([result[row][column] for result in scaled]),
+                )
+                for column in range(len(group))
+            ]
             for row, group in enumerate(groups)
         ]
 
-    def _combine(self, scores: Sequence[Any]) -> Scored:
-        values, parts = [], {}
-        for name, (_, weight), score in zip(self.names, self.terms, scores, strict=True):
-            if score is not None:
-                values.append(weight * score.value)
-                if math.isfinite(score.value):
-                    parts |= {name: score.value} | {f"{name}/{part}": value for part, value in score.parts.items()}
-        return Scored(sum(values) if values and math.isfinite(sum(values)) else None, parts)
+    def _total(self, values: Sequence[float | None]) -> float | None:
+        terms = [weight * value for (_, weight), value in zip(self.terms, values, strict=True) if value is not None]
+        return sum(terms) if terms and math.isfinite(sum(terms)) else None
+
+    def _parts(self, scores: Sequence[Score | None]) -> dict[str, float]:
+        parts = {}
+        for name, score in zip(self.names, scores, strict=True):
+            if score and math.isfinite(score.value):
+                parts |= {name: score.value} | {f"{name}/{part}": value for part, value in score.parts.items()}
+        return parts
 
 
-class Accuracy:
-    """The labels' verdict, for the logs only."""
-
-    def __init__(self, context: RewardContext, problems: Sequence[Problem]) -> None:
-        references = [problem.answers[0] for problem in problems if problem.answers]
-        name = context.config.eval.measure
-        if name == "auto":
-            name = "verifiable" if 2 * sum(map(_is_maths, references)) >= len(references) else "exact_match"
-        registry.find(name)
-        self.measure = context.reward(name) if references else None
-
-    def verdicts(self, groups: Sequence[Group]) -> list[list[float | None]]:
-        """None for a sample with no label."""
-        labelled = [group for group in groups if group[0].answers]
-        results = iter(self.measure.score(labelled) if self.measure and labelled else [])
-        return [
-            [score.value if score and math.isfinite(score.value) else None for score in next(results)]
-            if self.measure and group[0].answers
-            else [None] * len(group)
-            for group in groups
-        ]
+def _standardise(groups: list[list[float | None]], over: str) -> list[list[float | None]]:
+    """One reward's values, at mean 0 and deviation 1 over each group or over the batch."""
+    if over == "none":
+        return groups
+    if over == "group":
+        return [_standardise([group], "batch")[0] for group in groups]
+    known = [value for group in groups for value in group if value is not None and math.isfinite(value)]
+    mean, spread = fmean(known or [0]), stdev(known) if len(known) > 1 else 0
+    return [[None if value is None else (value - mean) / (spread + _EPSILON) for value in group] for group in groups]
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -87,8 +95,3 @@ def unique_names(names: Sequence[str]) -> list[str]:
         name + (f"_{names[: index + 1].count(name)}" if name in names[:index] else "")
         for index, name in enumerate(names)
     ]
-
-
-def _is_maths(reference: str) -> bool:
-    words = re.findall(r"(?<![\\\w])[^\W\d]{3,}", reference)
-    return bool(re.search(r"[\d\\]", reference)) and len(words) <= 1

@@ -1,0 +1,1 @@
+"""Asks, before training, whether a judge is fit to train on."""

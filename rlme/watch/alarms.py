@@ -1,0 +1,91 @@
+"""Notices that the trained reward no longer means what it should. It keeps nothing that the logs do not hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rlme.scoring.measures import ACCURACY
+from rlme.watch.trends import Change, Reading, find_fall, find_rise, reward_over
+
+Line = Mapping[str, Any]
+
+# For each figure: the level and the rise that count, and what they mean.
+_SIGNS = {
+    "repetition": (0.3, 0.2, "The replies are turning repetitive: the share of a reply that repeats itself"),
+    "sameness": (0.7, 0.25, "The replies are turning all alike: the overlap between replies to different prompts"),
+}
+_ADVICE = (
+    "Read the latest replies in rollouts.jsonl. Then try a better --judge or --question, or anchoring "
+    "(--recipe rlme_anchored), and check it with `rlme audit`."
+)
+
+
+class Alarms:
+    """Takes a run's log lines in order, and returns a line for each new alarm. Each kind sounds once."""
+
+    def __init__(self, metrics: Iterable[Line] = (), evals: Iterable[Line] = (), alarms: Iterable[Line] = ()) -> None:
+        self.figures: dict[str, dict[int, float]] = defaultdict(dict)
+        self.readings: dict[str, list[Reading]] = defaultdict(list)
+        self.sounded = {(alarm["kind"], alarm["figure"]) for alarm in alarms}
+        for line in metrics:
+            self._note_step(line)
+        for line in evals:
+            self._note_evaluation(line)
+
+    def after_step(self, metrics: Line) -> list[Line]:
+        self._note_step(metrics)
+        alarms = []
+        for figure, (level, rise, meaning) in _SIGNS.items():
+            change = None if (figure, figure) in self.sounded else find_rise(self.figures[figure], level, rise)
+            if change and (reward := reward_over(change, self.figures["reward"])) and reward[1] > reward[0]:
+                message = f"{meaning} rose {_span(change)}, while {_moved(reward)}. It may be gamed. {_ADVICE}"
+                alarms.append(self._sound(metrics["step"], figure, figure, change, message))
+        return alarms
+
+    def after_evaluation(self, line: Line) -> list[Line]:
+        self._note_evaluation(line)
+        alarms = []
+        for name in line["monitors"]:
+            change = None if ("collapse", name) in self.sounded else find_fall(self.readings[name])
+            if not change or not (reward := reward_over(change, self.figures["reward"])):
+                continue
+            fall = f"{'held-out accuracy' if name == ACCURACY else f'the monitor {name}'} fell {_span(change)}"
+            if not reward[2]:
+                message = f"The reward is being gamed: {fall}, beyond its noise, while {_moved(reward)}. {_ADVICE}"
+                alarms.append(self._sound(line["step"], "collapse", name, change, message))
+            elif ("unstable", name) not in self.sounded:
+                message = f"Training is going backwards: {fall}, and {_moved(reward)}. Lower learner.learning_rate."
+                alarms.append(self._sound(line["step"], "unstable", name, change, message))
+        return alarms
+
+    def best(self) -> dict[str, Any] | None:
+        """The first monitor's highest reading, the earliest of equals."""
+        for name, readings in self.readings.items():
+            best = max(readings, key=lambda reading: reading.mean)
+            return {"step": best.first, "monitor": name, "value": best.mean}
+        return None
+
+    def _note_step(self, metrics: Line) -> None:
+        for figure in ("reward", *_SIGNS):
+            if metrics.get(figure) is not None:
+                self.figures[figure][metrics["step"]] = metrics[figure]
+
+    def _note_evaluation(self, line: Line) -> None:
+        for name, reading in line["monitors"].items():
+            self.readings[name].append(Reading(line["step"], line["step"], **reading))
+
+    def _sound(self, step: int, kind: str, figure: str, change: Change, message: str) -> Line:
+        self.sounded.add((kind, figure))
+        values = {"before": change.before, "now": change.now}
+        return {"step": step, "kind": kind, "figure": figure, **values, "message": message}
+
+
+def _span(change: Change) -> str:
+    when = f"step {change.first}" if change.first == change.last else f"steps {change.first} to {change.last}"
+    return f"from {change.before:.2f} ({when}) to {change.now:.2f}"
+
+
+def _moved(reward: tuple[float, float, bool]) -> str:
+    before, now, fell = reward
+    verb = "fell" if fell else "rose" if now > before else "held, going"
+    return f"the trained reward {verb} from {before:.3g} to {now:.3g}"

@@ -1,0 +1,39 @@
+"""Reads the monitors off greedy replies to the held-out prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, pvariance
+from typing import Any
+
+from rlme.data.prompts import Prompt
+from rlme.sampler import Sampler
+from rlme.scoring.measures import ACCURACY, Measure
+from rlme.watch.replies import reply_fields, reply_metrics
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    sampler: Sampler
+    held_out: Sequence[Prompt]
+    accuracy: Measure
+    monitors: dict[str, Measure]
+
+    def evaluate(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The line for eval.jsonl, and a line for each reply."""
+        groups = [rollout.samples for rollout in self.sampler.greedy(self.held_out)]
+        verdicts = self.accuracy.score(groups)
+        replies = [
+            {"step": step, **reply_fields(sample, verdict)}
+            for (sample,), (verdict,) in zip(groups, verdicts, strict=True)
+        ]
+        values = {ACCURACY: [verdict.value for (verdict,) in verdicts if verdict]}
+        for name, monitor in self.monitors.items():
+            # A judge's probability is bounded, so a few very low scores cannot swamp it as they would its logarithm.
+            scores = [score for (score,) in monitor.score(groups) if score]
+            values[name] = [score.value if score.confidence is None else score.confidence for score in scores]
+        readings = {
+            name: {"mean": fmean(own), "variance": pvariance(own), "count": len(own)}
+            for name, own in values.items()
+            if own
+        }
+        return {"step": step, **reply_metrics(groups, verdicts), "problems": len(groups), "monitors": readings}, replies

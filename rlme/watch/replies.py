@@ -1,0 +1,54 @@
+"""Figures about a batch of replies that need no reward."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+from rlme.core import Group, Sample, Score
+
+
+def reply_fields(sample: Sample, verdict: Score | None) -> dict[str, Any]:
+    return {
+        "prompt": sample.prompt,
+        "text": sample.text,
+        "extracted": sample.extracted,
+        "finish_reason": "length" if sample.truncated else "stop",
+        "correct": verdict.value if verdict else None,
+    }
+
+
+def reply_metrics(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | None]]) -> dict[str, Any]:
+    samples = [sample for group in groups for sample in group]
+    measured = [verdict for group in verdicts for verdict in group if verdict]
+    parts = dict.fromkeys(part for verdict in measured for part in verdict.parts)
+    return {
+        "accuracy": mean_of_known(verdict.value for verdict in measured),
+        **{f"accuracy/{part}": mean_of_known(verdict.parts.get(part) for verdict in measured) for part in parts},
+        "length_chars": fmean(len(sample.text) for sample in samples),
+        "length_tokens": fmean(len(sample.tokens) for sample in samples),
+        "truncated_share": fmean(sample.truncated for sample in samples),
+        "repetition": fmean(map(_repetition, samples)),
+        "sameness": mean_of_known(
+            _overlap(*pair) for neighbours in pairwise(groups) for pair in zip(*neighbours, strict=True)
+        ),
+    }
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _repetition(sample: Sample) -> float:
+    """The share of the reply's runs of three tokens that it has said before."""
+    runs = list(zip(sample.tokens, sample.tokens[1:], sample.tokens[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def _overlap(first: Sample, second: Sample) -> float | None:
+    """How many of their pairs of tokens the replies to two different prompts have in common (Jaccard's index)."""
+    if first.prompt == second.prompt:
+        return None
+    ours, theirs = (set(pairwise((None, *sample.tokens))) for sample in (first, second))
+    return len(ours & theirs) / max(1, len(ours | theirs))
