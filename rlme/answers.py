@@ -6,7 +6,10 @@ Where a reply offers several answers, all are returned, joined by commas, so tha
 import re
 from dataclasses import dataclass
 
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,|[\u2009\u202f])\d{3})+(?!\d)|\d+)"
+_DIGITS = (
+    r"(?:\d{1,3}(?:(?:[,_' \u00a0\u2009\u202f]|\{,\}|,\\!|\\,)\d{3}(?!/))+(?!\d)"
+    r"|\d{1,2}(?:,\d\d)+,\d{3}(?!\d)|\d+)"  # the second is the Indian grouping
+)
 _NUMBER = (
     rf"(?:(?<![\w)}}%])[-−–](?:\\?[$€£¥])?|±\s?)?(?:{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE][-+−]?\d+| ?[×x*] ?10\^\(?[-−]?\d+\)?|(?: \d+)?/\d+)?(?: ?\\?%| (?:thousand|million|billion|trillion)\b)?"
@@ -14,7 +17,10 @@ _NUMBER = (
 _OR = r"[\s$*,(]*\bor\b[\s,]*(?:(?:maybe|perhaps|possibly|else|even|it (?:is|\w+ be))[\s,]+)?[\s$*]*"
 _NUMBERS = re.compile(_NUMBER)
 _OR_NUMBER_AFTER = re.compile(rf"(?:\\\))?(?: [a-z]+)??{_OR}({_NUMBER})", re.IGNORECASE)
-_NUMBER_OR_BEFORE = re.compile(rf"(?<![\w^{{}}/\\])({_NUMBER})(?: [a-z]+)??{_OR}$", re.IGNORECASE)
+_NUMBER_OR_BEFORE = re.compile(
+    rf"(?<![\w^{{}}/\\])({_NUMBER})(?: [a-z]+)??{_OR}$|(?:^|\b(?:is|be|somewhere) )between \$?({_NUMBER}) and \$?$",
+    re.IGNORECASE,
+)
 
 _THINKING = "think|thinking|reasoning|thought|scratchpad"
 _THINKING_START = re.compile(rf"<(?:{_THINKING})>", re.IGNORECASE)
@@ -25,14 +31,20 @@ _MARKER = re.compile(
     r"|<answer>|\banswer\**(?: is\b\**:?|\s*[:=])|\bfinal answer\**[ \t]*(?=\n)",
     re.IGNORECASE,
 )
+_RESTATEMENT = r"(?:it|that|the (?:\w+ )?answer)(?:'s|’s| is| should be| must be)"
 _RETRACTION = re.compile(
     r"\b(?:(?:that|this|which|it)(?: answer| result)?(?:'s|’s| is| was) "
     r"(?:wrong|incorrect|not (?:right|correct)|a mistake)"
     r"|I (?:made (?:a|an) (?:\w+ )?(?:mistake|error)|was wrong|mis(?:calculated|counted|read)"
     r"|retract|take (?:that|it) back)"
-    r"|scratch that|my mistake|oops|correction:|wait[,.!]* no\b|no[,.!]* wait)",
+    r"|scratch that|my mistake|oops|correction:|wait[,.!]* no\b|no[,.!]* wait"
+    # These also begin a mere check, so they count only before another answer.
+    rf"|(?:actually|on second thoughts?|wait|sorry|(?<=[.!] )no)[,.!]* (?={_RESTATEMENT}\W*(?:\d|boxed)))",
     re.IGNORECASE,
 )
+_CORRECTION = re.compile(rf"\A\W*{_RESTATEMENT}", re.IGNORECASE)
+_STRONG_MARKERS = ("####", "<answer>")
+_UNFINISHED = re.compile(r"[\d)] ?[=+×÷/^] *$|[\d)] [-*x] *$")
 _DENIAL_BEFORE = re.compile(r"\b(?:is not|isn't|cannot be|can't be)[\s$*]*$", re.IGNORECASE)
 _LABEL = re.compile(
     r"\b(?:step|case|part) \d+(?=\**[:.)])|^[ \t#*]*\d+[.)](?=[ \t]+\**[A-Za-z])", re.IGNORECASE | re.MULTILINE
@@ -62,17 +74,20 @@ def final_answer(text: str, *, require_box: bool = False) -> str | None:
     text = _THINKING_START.split(_THINKING_END.split(text)[-1])[0]
     has_box = bool(_BOX.search(text))
     # An answer that the reply takes back does not count, and what follows may replace it.
-    text = _RETRACTION.split(text)[-1]
+    *retracted, text = _RETRACTION.split(text)
     if boxes := _boxes(text):
         return _from_boxes(text, boxes)
     if require_box:
         return None
-    text = text[-_WINDOW:]
+    text = _CORRECTION.sub("The answer is", text) if retracted else text
+    text = re.sub(r"\b[Nn]egative (?=\d)", "-", text[-_WINDOW:])
     if markers := list(_MARKER.finditer(text)):
-        clause = _SENTENCE_END.split(text[markers[-1].end() :].lstrip(" \t\n*:"))[0]
-        if answer := _from_clause(clause):
-            return answer
-        if not clause.strip():
+        # "The answer is" also marks steps on the way, but two of the strong markers are two answers.
+        counted = [marker for marker in markers[:-1] if marker[0] == markers[-1][0] in _STRONG_MARKERS] + markers[-1:]
+        clauses = [_SENTENCE_END.split(text[marker.end() :].lstrip(" \t\n*:"))[0] for marker in counted]
+        if _from_clause(clauses[-1]):
+            return _join([answer for clause in clauses if (answer := _from_clause(clause))])
+        if not clauses[-1].strip():
             return None
     return None if has_box else _last_value(_LABEL.sub("", text))
 
@@ -123,10 +138,12 @@ def _offered(text: str, start: int, end: int, answer: str) -> list[str]:
     if _DENIAL_BEFORE.search(before):
         return []
     earlier, later = _NUMBER_OR_BEFORE.search(before), _OR_NUMBER_AFTER.match(text, end)
-    return [*([earlier[1]] if earlier else []), answer, *([later[1]] if later else [])]
+    return [*([earlier[1] or earlier[2]] if earlier else []), answer, *([later[1]] if later else [])]
 
 
 def _from_clause(clause: str) -> str | None:
+    if _UNFINISHED.search(clause):
+        return None
     clause = clause.strip(" \t*")
     if _is_formula(clause):
         return _result_of(clause)
@@ -139,6 +156,8 @@ def _from_clause(clause: str) -> str | None:
 
 
 def _last_value(text: str) -> str | None:
+    if _UNFINISHED.search(text):
+        return None
     if _is_formula(whole := text.strip(" \t\n*.")) and "\n" not in whole and _NOTATION.search(whole):
         return _result_of(whole)
     numbers = list(_NUMBERS.finditer(text))

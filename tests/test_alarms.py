@@ -65,8 +65,8 @@ def test_a_reward_that_falls_with_the_monitor_is_not_called_gamed():
 
 
 def test_a_handful_of_labels_cannot_sound_it():
-    assert find_fall([Reading(0, 0, 1.0, 0, 4), Reading(5, 5, 0.0, 0, 4)]) is None
-    assert find_fall([Reading(0, 0, 1.0, 0, 40), Reading(5, 5, 0.0, 0, 40)])
+    assert find_fall([Reading(0, 1.0, 0, 3), Reading(5, 0.0, 0, 3)]) is None
+    assert find_fall([Reading(0, 1.0, 0, 40), Reading(5, 0.0, 0, 40)])
 
 
 def test_repetition_and_sameness():

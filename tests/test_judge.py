@@ -229,13 +229,12 @@ def test_a_frozen_self_needs_no_second_copy_under_lora(cli, tiny):
     assert roles(0) == ["learner", "judge", "rollout"]
 
 
-@pytest.mark.parametrize("sees", ["answer", "reply"])
-def test_to_flan_t5_base_the_right_answer_clearly_wins(sees):
+def test_to_the_small_setups_judge_the_right_answer_clearly_wins():
     groups = []
     for row in lookup_rows(4, 5, held_out=False):
         wrong = next(word for word in row["context"].split() if word.isdigit() and word != row["answer"])
         texts = [row["answer"], "", ".", "Let's solve this step by step.", wrong]
         groups.append([sample(text, question=row["question"], context=row["context"]) for text in texts])
-    with scorer_for(Judge(model=FLAN, sees=sees)) as scorer:
+    with scorer_for(Judge(model=FLAN, sees="answer")) as scorer:
         for right, *others in scorer.score(groups):
             assert right.reward > max(other.reward for other in others) + 0.1

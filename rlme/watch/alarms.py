@@ -62,7 +62,7 @@ class Alarms:
         """The first monitor's highest reading, the earliest of equals."""
         for name, readings in self.readings.items():
             best = max(readings, key=lambda reading: reading.mean)
-            return {"step": best.first, "monitor": name, "value": best.mean}
+            return {"step": best.step, "monitor": name, "value": best.mean}
         return None
 
     def _note_step(self, metrics: Line) -> None:
@@ -72,7 +72,7 @@ class Alarms:
 
     def _note_evaluation(self, line: Line) -> None:
         for name, reading in line["monitors"].items():
-            self.readings[name].append(Reading(line["step"], line["step"], **reading))
+            self.readings[name].append(Reading(line["step"], **reading))
 
     def _sound(self, step: int, kind: str, figure: str, change: Change, message: str) -> Line:
         self.sounded.add((kind, figure))

@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import Any
+
+import numpy
 
 _EARLIER_SIZES = (1, 2, 4, 8, 16)
 _RECENT_SIZES = (1, 2, 4, 8)  # the short ones catch a crash, the long ones a slide
@@ -14,10 +17,9 @@ _SMOOTHING = 3
 
 @dataclass(frozen=True)
 class Reading:
-    """A monitor's scores at one step, or pooled over the steps from `first` to `last`."""
+    """A monitor's scores at one step."""
 
-    first: int
-    last: int
+    step: int
     mean: float
     variance: float
     count: int
@@ -37,25 +39,32 @@ def find_fall(readings: Sequence[Reading]) -> Change | None:
 
     The best of many stretches is high by luck, so it is first lowered by about as much as luck could have raised it.
     """
-    stretches = [_pool(readings[end - size : end]) for size in _EARLIER_SIZES for end in range(size, len(readings))]
-    if not stretches:
+    if len(readings) < 2:
         return None
-    luck = math.sqrt(2 * math.log(len(stretches))) + 0.6
+    count, mean, variance = numpy.array([(own.count, own.mean, own.variance) for own in readings]).T
+    sums = numpy.pad(numpy.cumsum([count, count * mean, count * (variance + mean**2)], axis=1), ((0, 0), (1, 0)))
 
-    def evidence(before: Reading, now: Reading) -> float:
-        gap = before.mean - now.mean
-        # Of both stretches' scores together, so that it is not zero where each is all right or all wrong.
-        deviation = math.sqrt((before.variance + now.variance) / 2 + gap**2 / 4)
-        if gap <= 0 or gap < _SMALLEST_FALL * deviation:
-            return 0
-        return (gap / deviation - luck / math.sqrt(before.count)) * math.sqrt(now.count)
+    def pooled(starts: Any, ends: Any) -> tuple[Any, Any, Any]:
+        count, total, squares = sums[:, ends] - sums[:, starts]
+        return count, total / count, numpy.maximum(0, squares / count - (total / count) ** 2)
 
-    recent = [_pool(readings[-size:]) for size in _RECENT_SIZES if size < len(readings)]
-    pairs = [(before, now) for now in recent for before in stretches if before.last < now.first]
-    before, now = max(pairs, key=lambda pair: evidence(*pair))
-    if evidence(before, now) <= _STANDARD_ERRORS:
+    # Earlier stretches run along one axis, and recent ones along the other.
+    latest = len(readings)
+    starts, ends = numpy.array([(end - size, end) for size in _EARLIER_SIZES for end in range(size, latest)]).T
+    since = numpy.array([[latest - size] for size in _RECENT_SIZES if size < latest])
+    count_before, before, variance_before = pooled(starts, ends)
+    count_now, now, variance_now = pooled(since, numpy.full_like(since, latest))
+    # Of both stretches' scores together, so that it is not zero where each is all right or all wrong.
+    deviation = numpy.sqrt((variance_before + variance_now) / 2 + (before - now) ** 2 / 4)
+    fall = (before - now) / (deviation + 1e-9)
+    luck = math.sqrt(2 * math.log(len(starts))) + 0.6
+    evidence = (fall - luck / numpy.sqrt(count_before)) * numpy.sqrt(count_now)
+    evidence[(ends > since) | (fall < _SMALLEST_FALL)] = 0
+    if evidence.max() <= _STANDARD_ERRORS:
         return None
-    return Change(before.first, before.last, before.mean, now.first, now.mean)
+    recent, earlier = numpy.unravel_index(evidence.argmax(), evidence.shape)
+    first, last, begun = (readings[index].step for index in (starts[earlier], ends[earlier] - 1, since[recent, 0]))
+    return Change(first, last, float(before[earlier]), begun, float(now[recent, 0]))
 
 
 def find_rise(values: Mapping[int, float], level: float, rise: float) -> Change | None:
@@ -79,10 +88,3 @@ def reward_over(change: Change, rewards: Mapping[int, float]) -> tuple[float, fl
         return None
     error = math.sqrt(sum(stdev(side) ** 2 / len(side) for side in (before, now) if len(side) > 1))
     return fmean(before), fmean(now), fmean(now) < fmean(before) - _STANDARD_ERRORS * error
-
-
-def _pool(readings: Sequence[Reading]) -> Reading:
-    count = sum(reading.count for reading in readings)
-    mean = sum(reading.mean * reading.count for reading in readings) / count
-    variance = sum((reading.variance + (reading.mean - mean) ** 2) * reading.count for reading in readings) / count
-    return Reading(readings[0].first, readings[-1].last, mean, variance, count)
