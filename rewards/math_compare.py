@@ -1,6 +1,7 @@
 """Decides whether two written answers are the same: by rules for lists, tuples and numbers, else symbolically."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 from .quantities import read_quantity, same_quantity
@@ -13,6 +14,7 @@ _REWRITES = [
         (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,; ]|[_'\u2009\u202f\u00a0])(?=\d{3}(?!\d))", ""),
         (r"\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-zA-Z])|(?<!\\)\\!", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
+        (r"\\(?:text)?color\{\w+\}\s*(?:\{((?:[^{}]|\{[^{}]*\})*)\})?", r"\1"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
         (r"\\(?:textbf|textit|textrm|textnormal|mathrm|mbox|operatorname)\s*\{", r"\\text{"),
@@ -21,13 +23,17 @@ _REWRITES = [
         (r"^\\text\{([^{}]*)\}$", r"\1"),
         (r"\^\s*\{?\\circ\}?|\\degree", "°"),
         (r"\\([$%])", r"\1"),
+        (r"\\text\{\s*([$€£¥₹])\s*\}", r"\1"),
+        (r"^(?:\\text\{\s*(?:Rs\.?|INR)\s*\}|Rs\.?|INR)", "₹"),
+        (r"^(?:\\text\{\s*(?:USD|US\$)\s*\}|USD|US\$)", "$"),
+        (r"\\text\{\s*\(([a-z ]{2,})\)\s*\}$", r"\\text{ \1}"),
         (r"\\(?:euro|texteuro)\b", "€"),
         (r"\\pounds\b", "£"),
         (r"^(?:\\approx|≈)\s*|\.$", ""),
         (r"×", r" \\times "),
         (r"±", r"\\pm "),
         (r"π|(?<![\\a-zA-Z])pi(?![a-zA-Z])", r"\\pi "),
-        (r"∞", r"\\infty "),
+        (r"∞|(?<![\\a-zA-Z])(?:inf|infinity|oo)\b", r"\\infty "),
         (r"∅|\\varnothing|^\\?\{\s*\\?\}$", r"\\emptyset"),
         (r"∪", r"\\cup "),
         (r"(?:√|(?<!\\)sqrt)\s*(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}"),
@@ -36,6 +42,8 @@ _REWRITES = [
         (r"(\d*)¾", r"\1\\frac{3}{4}"),
     ]
 ]
+_RAISED = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_CHOICE = re.compile(r"(?:\\text\{)?\(([A-E])\)\s*\}?\s*(\S.*)", re.DOTALL)
 _GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?: \d{3})+(?!/))(?!,?\d)")
 _LIST_SEPARATOR = re.compile(r",?\s*\b(?:and|or)\b|[,;]")
 _UNION = re.compile(r"\\cup\b|(?<=[)\]])\s*U\s*(?=[(\[])")
@@ -50,10 +58,13 @@ def same_answer(answer: str, reference: str, symbolic: Symbolic) -> bool:
     answer, reference = normalise(answer), normalise(reference)
     if _bare(answer) == _bare(reference):
         return bool(answer)
+    if choice := _CHOICE.fullmatch(answer):  # "(C) 12" is both
+        return any(same_answer(part, reference, symbolic) for part in choice.groups())
     return _same_members(_members(answer), _members(reference), symbolic)
 
 
 def normalise(text: str) -> str:
+    text = _RAISED.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text.strip())
     return text.strip()

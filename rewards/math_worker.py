@@ -6,12 +6,14 @@ It runs as a script, so that it imports nothing of rlme and the user's main modu
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import sys
 from contextlib import suppress
 
 _RELATIVE_TOLERANCE = 5e-6
+_ROUNDED_DIGITS = 6
 
 
 def are_equal(answer: str, reference: str) -> bool:
@@ -23,7 +25,14 @@ def are_equal(answer: str, reference: str) -> bool:
         )
         for text in (answer, reference)
     )
-    if not (given and wanted and verify(wanted, given, timeout_seconds=None, allow_set_relation_comp=True)):
+    if not (given and wanted):
+        return False
+    for text, other in ((answer, wanted[0]), (reference, given[0])):
+        is_rounded = re.fullmatch(r"-?\d*\.\d+", text) and len(text.replace(".", "").lstrip("-0")) >= _ROUNDED_DIGITS
+        if is_rounded and getattr(other, "is_number", False):
+            last_place = max(10.0 ** -len(text.partition(".")[2]), 1e-14 * abs(float(text)))
+            return bool(2 * abs(other.evalf() - float(text)) <= last_place)
+    if not verify(wanted, given, timeout_seconds=None, allow_set_relation_comp=True):
         return False
     # math-verify rounds to six decimal places, which makes all small numbers equal.
     if all(getattr(side[0], "is_number", False) and side[0].is_finite for side in (given, wanted)):

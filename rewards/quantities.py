@@ -23,6 +23,8 @@ _UNIT_SPELLINGS = {
     "€": "euro eur",
     "£": "gbp",
     "¥": "yen",
+    "₹": "rupee",
+    "cent": "",
     "°": "degree deg",
     "mm": "millimeter millimetre",
     "cm": "centimeter centimetre",
@@ -42,13 +44,23 @@ _UNIT_SPELLINGS = {
     "s": "second sec",
     "min": "minute",
     "h": "hour hr",
+    "day": "",
+    "week": "",
+    "month": "",
+    "year": "",
     "/": "per",
     "mi/h": "mph",
     "km/h": "kph",
     "c": "celsius",
     "f": "fahrenheit",
+    "^2": "squared",
+    "^3": "cubed",
 }
 _UNITS = {spelling: unit for unit, spellings in _UNIT_SPELLINGS.items() for spelling in (unit, *spellings.split())}
+_NO_UNIT_ALONE = {"in", "per", "/", "^2", "^3", "squared", "cubed"}
+_UNIT_NAME = rf"(?:{'|'.join(map(re.escape, sorted(_UNITS.keys() - _NO_UNIT_ALONE, key=len, reverse=True)))})s?"
+_UNIT = rf"(?:square |cubic )?{_UNIT_NAME}(?:\^\{{?[23]\}}?|[²³]| squared| cubed)?(?!\w)"
+_UNIT_AFTER = re.compile(rf"(?:[}}$*]|\\\))* ?({_UNIT}(?:(?:/| per | an? ){_UNIT})?)", re.IGNORECASE)
 # After a number these change its meaning, so they are never taken for a unit.
 _NOT_UNITS = re.compile(
     r"\b(?:pi|sqrt|sin|cos|tan|log|ln|i|not|no|maybe|plus|minus|less|more|factorial|wrong|incorrect)\b"
@@ -79,9 +91,22 @@ def read_quantity(text: str) -> Quantity | None:
     return Quantity(sign * value * unit[0], found["currency"] or unit[1], written)
 
 
+def with_its_unit(answer: str, text: str) -> str:
+    """A bare number, with the currency or the known unit that stands beside its last mention in the text."""
+    start = text.rfind(answer)
+    if start < 0 or not (quantity := read_quantity(answer)) or quantity.unit:
+        return answer
+    before, after = text[:start], text[start + len(answer) :][:100]
+    if unit := _UNIT_AFTER.match(after):
+        return f"{answer} {re.sub(r' an? ', '/', unit[1])}"
+    is_money = before.endswith(tuple("€£¥₹")) or (before.endswith("$") and "$" not in after)
+    return before[-1] + answer if is_money else answer
+
+
 def same_quantity(first: Quantity, second: Quantity) -> bool:
-    """A unit on one side only is ignored, and a percentage also equals its fraction."""
-    if first.unit and second.unit and first.unit != second.unit:
+    """A unit on one side only is ignored, as is the rest of km/h or °C, and a percentage also equals its fraction."""
+    units = (re.split("/|(?<=°)", side.unit) for side in (first, second))
+    if any(ours and theirs and ours != theirs for ours, theirs in zip(*units, strict=False)):
         return False
     if _same_number(first, second):
         return True
@@ -121,4 +146,4 @@ def _read_unit(rest: str) -> tuple[int, str] | None:
     is_algebra = letters and not is_worded and len(letters[2]) <= 2
     if is_algebra and letters and (letters[2].lower() not in _UNITS or (len(letters[2]) == 1 and not letters[1])):
         return None
-    return None if plain.startswith(("^", "/", "-")) else (scale, "".join(parts))
+    return None if plain.startswith(("^", "/", "-", "squared", "cubed")) else (scale, "".join(parts))

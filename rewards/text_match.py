@@ -18,11 +18,7 @@ def words(text: str) -> list[str]:
 
 
 def stated_answer(text: str) -> str:
-    """The box where there is one, else the reply less any reasoning block and any leading "Answer:"."""
-    reply = re.sub(
-        r"^\W*(?:the )?(?:final )?answer(?: is\b:?|:)", "", text.rpartition("</think>")[2], flags=re.IGNORECASE
-    )
-    return re.sub(r"\\text\w*", "", final_answer(text, require_box=True) or reply)
+    return re.sub(r"\\text\w*", "", final_answer(text, in_words=True) or "")
 
 
 class ExactMatch(Reward):

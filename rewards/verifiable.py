@@ -10,6 +10,7 @@ from rlme import Group, Reward, Sample, Score, UserError, final_answer, referenc
 
 from .math_compare import Symbolic, same_answer
 from .math_pool import MathPool
+from .quantities import with_its_unit
 from .text_match import stated_answer, words
 
 
@@ -51,7 +52,9 @@ class Verifiable(Reward):
         return Score(float(is_right), {"timed_out": 0.0})
 
     def _matches(self, sample: Sample, answer: str | None, reference: str, symbolic: Symbolic) -> bool:
-        if answer is not None and same_answer(answer, reference, symbolic):
+        if not self.require_box and sample.text.strip() == reference != "":
             return True
-        is_in_words = not re.search(r"[\d\\+^=]", reference)
+        if answer is not None and same_answer(with_its_unit(answer, sample.text), reference, symbolic):
+            return True
+        is_in_words = not re.search(r"[\\+^=<>]|(?<![a-zA-Z]{2} )(?<!\d)\d", reference)  # "Apollo 11" is
         return is_in_words and not self.require_box and words(stated_answer(sample.text)) == words(reference) != []
