@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlme.core import Completion, Trajectory
 from rlme.learner.advantages import advantages
 from rlme.learner.learner import Learner
-from rlme.models import logprobs
+from rlme.models import head as output_layer
 
 
 def learner_for(folder, **settings):
@@ -50,7 +50,7 @@ def test_advantages_against_their_definitions(seed):
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
 def test_the_shared_path_has_the_plain_paths_gradient(tiny, kind, rank, monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * 512)
+    monkeypatch.setattr(output_layer, "CHUNK_LOGITS", 7 * 512)
     shared, plain = (learner_for(tiny(kind), model__lora_rank=rank, learner__share_prefixes=on) for on in (True, False))
     assert shared.shares_prefixes() and not plain.shares_prefixes()
     for groups in (random_groups(0), random_groups(1, groups=2, samples=8, longest=90)):
@@ -123,7 +123,8 @@ def test_a_bfloat16_weight_of_002_moves_under_updates_of_1e_6(tiny):
     assert (weight - 0.02).abs().median().item() == pytest.approx(1e-4, rel=0.1)
 
 
-def test_the_output_layer_runs_in_chunks_at_a_real_models_size():
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_output_layer_runs_in_chunks_at_a_real_models_size(trains):
     class LargestTensor(TorchDispatchMode):
         size = 0
 
@@ -133,18 +134,18 @@ def test_the_output_layer_runs_in_chunks_at_a_real_models_size():
             return result
 
     # All 8 x 4,096 tokens would take minutes of arithmetic; the largest tensor does not depend on their number.
-    tokens, head, kept = 1024, torch.nn.Linear(8, 152_000, bias=False), []
+    tokens, head, kept = 1024, torch.nn.Linear(8, 152_000, bias=False).requires_grad_(trains), []
     states = torch.randn(tokens, 8, requires_grad=True)
     with LargestTensor() as largest:
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-            picked = logprobs.chunked_logprobs(head, states, torch.arange(tokens), torch.arange(tokens), 1.0)
+            picked = output_layer.chunked_logprobs(head, states, torch.arange(tokens), torch.arange(tokens), 1.0)
         picked.sum().backward()
-    assert max(largest.size, sum(kept)) <= 1.1 * logprobs.CHUNK_LOGITS < tokens * 152_000 / 4
+    assert max(largest.size, sum(kept)) <= 1.1 * output_layer.CHUNK_LOGITS < tokens * 152_000 / 4
     assert states.grad.abs().sum(1).min() > 0
 
 
 def test_the_output_layer_sees_completion_tokens_only(tiny):
-    learner, seen = learner_for(tiny()), []
+    learner, seen = learner_for(tiny(), model__lora_rank=0), []
     learner.policy.model.lm_head.register_forward_hook(lambda _, states, __: seen.append(len(states[0])))
     learner.policy.logprobs([(tuple(range(10, 110)), (5, 6, 7))])
     assert seen == [3]

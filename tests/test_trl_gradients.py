@@ -90,7 +90,8 @@ def trl_gradients(model, groups, options, folder):
 
 
 CASES = [(kind, method, 0) for kind in ("llama", "qwen3", "gpt2") for method in ("grpo", "dr_grpo", "dapo", "cispo")]
-CASES += [("llama", "cispo", 4), ("gpt2", "dapo", 4), ("llama", "cispo_token", 0), ("llama", "gspo", 0)]
+CASES += [("llama", "cispo", 4), ("gpt2", "dapo", 4), ("qwen3", "grpo", 4)]
+CASES += [("llama", "cispo_token", 0), ("llama", "gspo", 0)]
 
 
 @pytest.mark.parametrize(("kind", "method", "rank"), [*CASES, ("llama", "grpo_kl", 0)])

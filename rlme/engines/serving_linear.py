@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from rlme.models.loading import linear_layers
-
-_TYPICAL_ROWS = 32
+from rlme.models.products import linear, prepacked, suits_onednn
 
 
 class ServingLinear(torch.nn.Module):
@@ -16,8 +15,7 @@ class ServingLinear(torch.nn.Module):
     def __init__(self, layer: Any, prepack: bool) -> None:
         super().__init__()
         self.transposed = not isinstance(layer, torch.nn.Linear)  # GPT-2's Conv1D
-        self.prepack = prepack and layer.weight.is_cpu and layer.weight.dtype == torch.float32
-        self.prepack &= torch.backends.mkldnn.is_available()
+        self.prepack = prepack and suits_onednn(layer.weight)
         self.bias = layer.bias
         self.adapter: tuple[Tensor, Tensor] | None = None
         self.use_adapter = True
@@ -26,17 +24,11 @@ class ServingLinear(torch.nn.Module):
 
     def set_weight(self, weight: Tensor) -> None:
         weight = weight.T if self.transposed else weight
-        # oneDNN's own layout is much faster for the few rows of a decoding step.
-        self.weight = (
-            torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS) if self.prepack else weight
-        )
+        self.weight = prepacked(weight) if self.prepack else weight
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        if self.prepack:
-            outputs = torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
-        else:
-            outputs = torch.nn.functional.linear(rows, self.weight, self.bias)
+        outputs = linear(rows, self.weight, self.bias)
         if self.adapter and self.use_adapter:
             outputs.addmm_(rows @ self.adapter[0], self.adapter[1])
         return outputs.view(*inputs.shape[:-1], -1)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from rlme.config import Config
-from rlme.core import Weights, derive_seed
-from rlme.models.loading import compute_dtype, linear_layers, load_model
+from rlme.core import Weights
+from rlme.learner.adapters import add_adapters
+from rlme.models.loading import compute_dtype, load_model
 from rlme.models.logprobs import Pair, micro_batches, token_logprobs
 from rlme.models.sharing import enable_sharing
 
@@ -22,28 +23,12 @@ class Policy:
         # Small updates vanish in bfloat16, so whatever trains is float32. PEFT makes adapters so.
         self.model = load_model(config.model, self.dtype if config.model.lora_rank else torch.float32)
         self.shared = config.learner.share_prefixes and enable_sharing(self.model)
-        self.peft = self._add_adapters() if config.model.lora_rank else None
+        self.peft = add_adapters(self.model, config) if config.model.lora_rank else None
         self.initial = None
         if config.learner.kl and not self.peft:
             self.initial = load_model(config.model, torch.float32).requires_grad_(False)
             self.shared = self.shared and enable_sharing(self.initial)
         self.parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-
-    def _add_adapters(self) -> Any:
-        from peft import LoraConfig, get_peft_model
-
-        head = self.model.get_output_embeddings()
-        layers = {name: layer for name, layer in linear_layers(self.model).items() if layer is not head}
-        lora = LoraConfig(
-            r=self.config.model.lora_rank,
-            lora_alpha=self.config.model.lora_alpha,
-            target_modules=sorted({name.rpartition(".")[2] for name in layers}),
-            fan_in_fan_out=not all(isinstance(layer, torch.nn.Linear) for layer in layers.values()),
-            task_type="CAUSAL_LM",
-        )
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed("adapters", self.config.seed))
-            return get_peft_model(self.model, lora).eval()
 
     def micro_batches(self, pairs: Sequence[Pair]) -> list[list[int]]:
         return micro_batches(pairs, self.config.learner.micro_batch_tokens, self.shared)

@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rlme.core import Tokens
+from rlme.models.head import chunked_logprobs, log_softmax
 from rlme.models.sharing import tree_states
 from rlme.models.tree import build_tree, split_by_budget
 
 Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
-
-CHUNK_LOGITS = 2**25  # 128 MiB in float32
 
 
 def micro_batches(pairs: Sequence[Pair], budget: int, shared: bool) -> list[list[int]]:
@@ -47,32 +45,9 @@ def _shared(model: Any, pairs: Sequence[Pair], temperature: float) -> list[Tenso
     return list(logprobs.split([len(continuation) for _, continuation in pairs]))
 
 
-def chunked_logprobs(head: Any, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """The log-prob of `targets[i]` after `states[rows[i]]`, with one chunk of logits in memory at a time."""
-
-    def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
-        return _log_softmax(head(chunk), temperature)[chunk_rows, chunk_targets]
-
-    size = max(1, CHUNK_LOGITS // head.out_features)
-    chunks = states.split(size)
-    logprobs = torch.zeros(len(rows), device=states.device)
-    for number, chunk in enumerate(chunks):
-        wanted = (rows // size == number).nonzero()[:, 0]
-        arguments = (chunk, rows[wanted] - number * size, targets[wanted])
-        # The last chunk is the first that the backward pass needs, so only the others are computed twice.
-        recompute = torch.is_grad_enabled() and number < len(chunks) - 1
-        picked = checkpoint(pick, *arguments, use_reentrant=False) if recompute else pick(*arguments)
-        logprobs = logprobs.index_copy(0, wanted, picked)
-    return logprobs
-
-
 def _plain(model: Any, pairs: Sequence[Pair], temperature: float) -> list[Tensor]:
     """The model's own forward pass over one sequence, which all the pairs of a micro-batch have in common."""
     keep = max(len(continuation) for _, continuation in pairs)
     ids = torch.tensor([_inputs(pairs[0])], device=model.device)
-    logprobs = _log_softmax(model(input_ids=ids, use_cache=False, logits_to_keep=keep).logits[0, -keep:], temperature)
+    logprobs = log_softmax(model(input_ids=ids, use_cache=False, logits_to_keep=keep).logits[0, -keep:], temperature)
     return [logprobs[list(range(keep - len(targets), keep)), list(targets)] for _, targets in pairs]
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlme.core import Tokens
 
-_SMALLEST_BLOCK = 128
+_SMALLEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
