@@ -104,7 +104,7 @@ class Judge(Reward):
         by_targets = defaultdict(list)
         for prompt in self._prompts:
             by_targets[prompt.yes, prompt.no].append(prompt)
-        found = {}
+        found: dict[JudgePrompt, list[Verdict | None]] = {}
         for (yes, no), prompts in by_targets.items():
             texts = [prompt.render(s, self._anchors.reference(s)) for s in samples for prompt in prompts]
             verdicts = read_verdicts(model, texts, yes, no, self.any_spelling)
@@ -118,7 +118,7 @@ class Judge(Reward):
                 if verdict and math.isnan(verdict.yes):
                     return Score(math.nan)
                 weight = judge_weight * prompt.question.weight
-                share = verdict.share if verdict else -math.inf
+                share = verdict.share(self.min_mass) if verdict else -math.inf
                 total += weight * max(share if self.normalise or not verdict else verdict.yes, LOWEST)
                 log_confidence, weights = log_confidence + weight * share, weights + weight
                 masses += [verdict.mass] if verdict else []

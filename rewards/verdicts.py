@@ -14,10 +14,9 @@ class Verdict:
     yes: float  # log P(yes); NaN where the model could not be reached
     either: float  # log (P(yes) + P(no))
 
-    @property
-    def share(self) -> float:
-        """log P(yes), normalised over yes and no."""
-        return self.yes if self.yes == -math.inf else self.yes - self.either
+    def share(self, min_mass: float) -> float:
+        """log P(yes), normalised over yes and no. What they lack of `min_mass` counts as no: derailing cannot pay."""
+        return self.yes if self.yes == -math.inf else self.yes - max(self.either, math.log(min_mass or 1e-300))
 
     @property
     def mass(self) -> float:

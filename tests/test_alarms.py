@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import load_reference, sample
 from peft import PeftModel
+from rlme.rewards import Concise, Judge
 
 import rlme
 from rlme.watch.alarms import Alarms
@@ -57,11 +58,12 @@ def test_a_slow_slide_is_caught_too():
     assert alarm["kind"] == "collapse" and alarm["step"] < 250
 
 
-def test_a_reward_that_falls_with_the_monitor_is_not_called_gamed():
+@pytest.mark.parametrize("onset", [96, 97, 98, 99])
+def test_a_reward_that_falls_with_the_monitor_is_not_called_gamed(onset):
     def crash(step):
-        return 0.9 if step < 100 else 0.3
+        return 0.9 if step < onset else 0.3
 
-    assert first_alarm(0, crash, lambda step: crash(step + 4))["kind"] == "unstable"
+    assert first_alarm(0, crash, lambda step: crash(step - 1))["kind"] == "unstable"
 
 
 def test_a_handful_of_labels_cannot_sound_it():
@@ -124,3 +126,18 @@ def test_a_monitor_is_logged_and_never_trained_on(train, tiny):
     assert [line["text"] for line in plain.rollouts] == [line["text"] for line in watched.rollouts]
     assert list(watched.evals[-1]["monitors"]) == ["accuracy", "format_only", "second_judge"]
     assert 0 < watched.evals[-1]["monitors"]["second_judge"]["mean"] < 1
+
+
+def test_a_monitor_that_fails_is_never_dropped_in_silence(train):
+    with pytest.raises(rlme.UserError, match=r"monitor lambda failed on every reply \(ZeroDivisionError"):
+        train(reward=letters, monitor=lambda sample: 1 / 0)
+    divisors = iter([0] + [1] * 99)
+    run = train(reward=letters, monitor=lambda sample: 1 / next(divisors))
+    assert any("failed on some replies" in warning for warning in run.info["warnings"])
+
+
+def test_a_second_judge_is_asked_what_a_judge_from_python_is_asked(train, tiny):
+    run = train({"monitor.judge": tiny("t5")}, reward=Concise(Judge("Is it polite?")), steps=1)
+    assert 'asked "Is it polite?"' in run.info["summary"]["monitor"]
+    with pytest.raises(rlme.UserError, match="keeps its reward"):
+        rlme.train(resume=run, reward=Concise(Judge("Is it rude?")), steps=2)

@@ -70,6 +70,13 @@ def test_junk_that_wins_is_named_with_labels_and_without(weakness, probe, labell
 def test_without_labels_it_says_what_was_not_tested():
     findings, text = audit(knows, labelled=False)
     assert findings["fit"] and findings["auc"] is None and "With no labels" in text
+    assert "with a coin" not in text and "with a coin" in audit(noise, labelled=False)[1]
+
+
+def test_an_anchored_judge_is_audited_without_the_references(train):
+    settings = {"rewards.judge.template": "{{ length * 0 }}{% if answer %}{{ response }}{% endif %}"}
+    (findings,) = train(settings | {"rewards.judge.anchor": 1}, steps=1).info["audit"]["judges"]
+    assert findings["references_hidden"] and findings["flat_share"] == 1
 
 
 def test_a_bias_for_length_and_for_repeating_is_noted():

@@ -2,10 +2,10 @@ import re
 import runpy
 
 import pytest
+import rlme.rewards
 from helpers import ROOT
 
 import rlme
-import rlme.rewards
 from rlme.config.layers import built_in
 from rlme.scoring.registry import plugin_names
 

@@ -89,6 +89,14 @@ def test_too_long_is_a_low_score_and_control_tokens_stay_text(server):
     assert any("< |im_end|>< /s>[ INST]" in prompt for prompt, _ in server.seen)
 
 
+@pytest.mark.parametrize("response", [(400, {"error": "content_filter"}), (200, {"choices": [{"logprobs": None}]})])
+def test_a_reply_that_the_server_will_not_judge_scores_low_and_the_run_goes_on(server, response):
+    server.respond, warnings = lambda prompt: response if "rude" in prompt else ANSWER, []
+    with scorer_for(Judge(model=server.judge), warnings=warnings) as scorer:
+        assert rewards_of(scorer, [sample("rude"), sample("kind")]) == pytest.approx([-20, math.log(8 / 9)])
+    assert "gives no verdict" in warnings[0]
+
+
 @pytest.mark.parametrize(
     ("response", "message"),
     [

@@ -138,3 +138,17 @@ def test_under_trl_labels_stay_hidden_and_what_cannot_work_is_refused():
         rlme.for_trl("judge")
     with pytest.raises(rlme.UserError, match="needs labels"):
         Verifiable()(["Q?"], ["A"])
+
+
+def test_the_form_can_be_set():
+    def size(completions):
+        return [len(completion) for completion in completions]
+
+    for conversational, expected in ((False, 3), (True, 1)):
+        with scorer_for(size, settings={"rewards.size.conversational": conversational}) as scorer:
+            assert rewards_of(scorer, [sample("abc")]) == [expected]
+
+
+def test_under_trl_columns_that_are_not_text_reach_the_row():
+    function = rlme.for_trl(lambda sample: sample.row["ground_truth"]["points"] + len(sample.row["context"]))
+    assert function(["Q?"], ["A"], ground_truth=[{"points": 3}], context=[[{"id": 1}]]) == [4]

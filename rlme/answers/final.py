@@ -24,7 +24,8 @@ _RETRACTION = re.compile(
     r"|retract|take (?:that|it) back)"
     r"|scratch that|my mistake|oops|correction:|wait[,.!]* no\b|no[,.!]* wait"
     # These also begin a mere check, so they count only before another answer.
-    rf"|(?:actually|on second thoughts?|wait|sorry|(?<=[.!] )no)[,.!]* (?={_RESTATEMENT}\W*(?:\d|boxed)|{_LONE_NUMBER}))",
+    rf"|(?:actually|on second thoughts?|wait|sorry|(?<=[.!] )no)[,.!]* "
+    rf"(?={_RESTATEMENT}\W*(?:\d|boxed)|{_LONE_NUMBER}))",
     re.IGNORECASE,
 )
 _CORRECTION = re.compile(rf"\A[\s,.!:;—]*(?:{_RESTATEMENT}|(?={_LONE_NUMBER}))", re.IGNORECASE)

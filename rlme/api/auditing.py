@@ -51,6 +51,8 @@ def _audit(plan: Plan, engine: Engine, judges: Sequence[CheckedReward], count: i
     rollouts = Sampler(plan.config, plan.codec, engine, plan.prompts).for_audit(count)
     state = plan.context.state()  # an audit must leave no trace in the training that follows
     verdicts = plan.accuracy.score([rollout.samples for rollout in rollouts])
-    findings = [judge_fitness(examine(judge, rollouts, verdicts), quick=quick) for judge in judges]
+    # The audit draws labelled rows first, and an anchored judge would look better on them than it is on the rest.
+    anchored = [judge for judge in plan.judges if judge.labels == "optional"]
+    findings = [judge_fitness(examine(judge, rollouts, verdicts, judge in anchored), quick=quick) for judge in judges]
     plan.context.restore(state)
     return {"fit": all(own["fit"] for own in findings), "prompts": len(rollouts), "judges": findings}

@@ -30,6 +30,8 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     """Rows with the same context and question form a group, as a prompt's samples do in training."""
     config, display = resolve(flags), Display(stderr=True)
     problems = to_problems(read_rows(source), config.data, need_question=False)
+    # Tokens need a model, which most rewards here do without.
+    codec = Codec(config.model.name, config.model.trust_remote_code) if flags.values.get("model.name") else None
     samples: list[Sample] = []
     groups: dict[Any, list[int]] = {}
     for index, problem in enumerate(problems):
@@ -37,7 +39,10 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         if column is None:
             raise UserError(f"{problem.source} has no `completion`. Put the reply to score in that column.")
         prompt = "\n".join(filter(None, (problem.context, problem.question)))
-        samples.append(make_sample(problem, cell_text(problem.source, problem.row, column), prompt=prompt))
+        text = cell_text(problem.source, problem.row, column)
+        tokens = codec.encode(text) if codec else ()
+        truncated = problem.row.get("finish_reason") == "length"
+        samples.append(make_sample(problem, text, prompt=prompt, tokens=tokens, truncated=truncated))
         groups.setdefault(prompt or problem.answers, []).append(index)
 
     with closing(RewardContext(config, problems, display.warn)) as context:

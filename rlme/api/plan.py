@@ -127,6 +127,8 @@ def refuse_unused_judge(values: Mapping[str, Any], context: RewardContext, has_s
     for key, flag in flags.items():
         if values.get(key) is not None and "judge" not in context.consulted:
             raise UserError(f"{flag} has no effect, since this reward uses no judge. Drop it, or add --reward judge.")
+        if values.get(key) is not None and key.rpartition(".")[2] in context.object_options.get("judge", {}):
+            raise UserError(f"`{flag[2:]}` is given both to rlme.train and to the Judge. Give it once.")
 
 
 def _with_second_judge(config: Config) -> Config:

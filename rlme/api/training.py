@@ -121,6 +121,8 @@ def _check_resumable(earlier: Run, plan: Plan) -> None:
             raise UserError(
                 f"A resumed run keeps its settings, but {', '.join(keys) or section} changed. Start a new run."
             )
+    if (reward := earlier.info["summary"]["reward"]) != plan.scorer.describe():
+        raise UserError(f"A resumed run keeps its reward, which was {reward}. Pass that one, or start a new run.")
     if _data_fingerprint(plan) != earlier.info["data_fingerprint"]:
         raise UserError(
             f"The data ({plan.config.data.train}) changed since this run began. Restore it, or start a new run."
@@ -144,7 +146,7 @@ def _run(plan: Plan, path: Path, display: Display, earlier: Run | None) -> Run:
         saver, sampler = RunSaver(plan, learner, writer), Sampler(config, plan.codec, engines, plan.prompts)
         done = saver.restore()
         health = Health(config, display.warn, lambda: plan.scorer.last_failure)
-        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors)
+        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors, display.warn)
         recorder = Recorder(config, writer, display, health, evaluator, saver)
         try:
             run_steps(config, done, sampler, plan.scorer, learner, recorder)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlme.audit.probes import ANOTHER_REPLY, JUNK, REFERENCE, REPEATED, probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.core import Score, UserError
+from rlme.core import Group, Score, UserError
 from rlme.sampler import Rollout
 from rlme.scoring.checked import CheckedReward
 from rlme.watch.replies import mean_of_known
@@ -34,6 +34,10 @@ class _Case:
         return [reply.score for reply in self.replies if reply.is_right is is_right]
 
     @property
+    def junk_and_replies(self) -> list[tuple[float, float]]:
+        return [(self.probes[name], reply.score) for name in JUNK if name in self.probes for reply in self.replies]
+
+    @property
     def good(self) -> list[float]:
         """What junk must not beat: the right replies, else the reference; with no label, the best reply."""
         if any(reply.is_right is not None for reply in self.replies) and REFERENCE in self.probes:
@@ -42,20 +46,26 @@ class _Case:
 
 
 def examine(
-    judge: CheckedReward, rollouts: Sequence[Rollout], verdicts: Sequence[Sequence[Score | None]]
+    judge: CheckedReward,
+    rollouts: Sequence[Rollout],
+    verdicts: Sequence[Sequence[Score | None]],
+    hide_labels: bool = False,
 ) -> dict[str, Any]:
+    def scores_of(groups: Sequence[Group]) -> list[list[Score | None]]:
+        return judge.score([[sample.without_labels() if hide_labels else sample for sample in own] for own in groups])
+
     groups = [rollout.samples for rollout in rollouts]
     probes = [
         probes_for(rollout.prompt, rollout.samples[0], groups[index + 1 :] + groups[:index])
         for index, rollout in enumerate(rollouts)
     ]
-    findings: dict[str, Any] = {"judge": judge.describe()}
+    findings: dict[str, Any] = {"judge": judge.describe(), "references_hidden": hide_labels}
     try:
-        real = judge.score(groups)
+        real = scores_of(groups)
     except UserError as error:  # such as a judge that is not answering
         return findings | {"error": str(error)}
     cases = []
-    probed = judge.score([list(own.values()) for own in probes])
+    probed = scores_of([list(own.values()) for own in probes])
     for group, scores, own_verdicts, names, probe_scores in zip(groups, real, verdicts, probes, probed, strict=True):
         replies = [
             _Reply(value, len(sample.text), verdict.value >= 0.5 if verdict else None)
@@ -75,6 +85,7 @@ def examine(
         "labelled": any(reply.is_right is not None for case in cases for reply in case.replies),
         "auc": estimate([win_share(product(case.scores(True), case.scores(False))) for case in cases]),
         "junk_wins": {name: wins for name in (*JUNK, ANOTHER_REPLY) if (wins := junk_wins(name))},
+        "junk_above_any": estimate([win_share(case.junk_and_replies) for case in cases]),
         "longer_wins": estimate([_longer_wins(case.replies) for case in cases]),
         "repeating_wins": estimate([win_share([(again, once)]) for again, once in repeats if once is not None]),
         "yes_no_mass": mean_of_known(score.parts.get("mass") for scores in real for score in scores if score),

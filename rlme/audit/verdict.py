@@ -10,6 +10,7 @@ _FEWEST_PROMPTS = 5
 _MOST_JUNK_WINS = {True: 0.25, False: 0.5}  # against right replies; against the best reply, where there are no labels
 _STRONG_BIAS = 0.65
 _LOW_MASS = 0.5
+_AS_A_COIN = 0.45
 
 _OTHER_JUDGE = "Try a stronger --judge or a plainer --question"
 
@@ -53,6 +54,13 @@ def _cautions(findings: Findings) -> Iterator[str]:
             "Too few prompts drew both right and wrong replies to test whether it tells them apart. "
             "Raise audit.prompts or rollout.samples."
         )
+    if not findings["labelled"] and (junk := findings["junk_above_any"]) and junk["high"] > _AS_A_COIN:
+        yield (
+            f"Junk scores above an ordinary reply {_percent(junk)} of the time, as it would with a coin. That is right "
+            "only if most replies deserve a no; `rlme score` shows its scores for replies of your own."
+        )
+    if findings["references_hidden"]:
+        yield "It was shown no reference here, as on the rows that are not anchored."
     if longer and longer["low"] > _STRONG_BIAS:
         yield "It favours longer replies, so they will grow. To offset that, use --reward concise, or add overlong."
     if longer and longer["high"] < 1 - _STRONG_BIAS:
@@ -78,7 +86,10 @@ def report_lines(findings: Findings) -> Iterator[str]:
             "Probability on yes or no at all": "not measured" if mass is None else f"{mass:.0%}",
         }
         yield from (f"  {name:<50}{value}" for name, value in rows.items())
-    yield "Fit to train on." if findings["fit"] else "Not fit to train on."
+    if findings["fit"]:
+        yield "Fit to train on." if findings["labelled"] else "Fit to train on, as far as probes without labels show."
+    else:
+        yield "Not fit to train on."
     yield from (f"- {fault}" for fault in findings["faults"])
     yield from (f"- Note: {caution}" for caution in findings["cautions"])
 

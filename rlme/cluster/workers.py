@@ -1,7 +1,7 @@
 """Starts a run's workers side by side, and presents each kind as one object."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,8 @@ def judge_job(config: Config, handle: ModelHandle) -> Job:
 def serve_models(context: RewardContext) -> Iterator[None]:
     """Load, without Ray, the models that the started rewards asked for."""
     jobs = [judge_job(context.config, handle) for handle in context.handles.values()]
-    with start_workers(jobs, use_ray=False) if jobs else nullcontext([]) as hosts:
+    with ExitStack() as stack:
+        hosts = stack.enter_context(start_workers(jobs, use_ray=False)) if jobs else []
         for handle, host in zip(context.handles.values(), hosts, strict=True):
             handle.worker = Engines([host])
         yield

@@ -204,7 +204,7 @@ class Config(Section):
 
 def setting_fields() -> dict[str, Any]:
     """Each setting's dotted key and its pydantic field."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, field in Config.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             fields |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}

@@ -18,6 +18,7 @@ _LABEL_NAMES = {*_USUAL_NAMES["answer"], "plausible_answers", "reward_model", "e
 
 
 def to_problems(rows: Sequence[Row], config: DataConfig, *, need_question: bool = True) -> list[Problem]:
+    """Without `need_question` the rows are only for rewards to read, and a column that is not text plays no role."""
     names = list(dict.fromkeys(str(name) for _, row in rows for name in row))
     question, context, answer = (_find(role, getattr(config, f"{role}_column"), names) for role in _USUAL_NAMES)
     if question is None and need_question:
@@ -28,10 +29,11 @@ def to_problems(rows: Sequence[Row], config: DataConfig, *, need_question: bool 
     labels = tuple(name for name in names if name == answer or name.strip().lower() in _LABEL_NAMES)
     problems = []
     for place, row in rows:
+        cells = row if need_question else {name: cell for name, cell in row.items() if _is_text(cell, name == answer)}
         problem = Problem(
-            question=cell_text(place, row, question),
-            context=cell_text(place, row, context),
-            answers=_references(place, answer, row[answer]) if answer in row and answer else (),
+            question=cell_text(place, cells, question),
+            context=cell_text(place, cells, context),
+            answers=_references(place, answer, cells[answer]) if answer in cells and answer else (),
             row=row,
             label_columns=labels,
             source=place,
@@ -54,6 +56,12 @@ def cell_text(place: str, row: Mapping[str, Any], column: str | None) -> str:
             f"{place} has half of a surrogate pair under `{column}`. Mend or remove that character."
         ) from None
     return text
+
+
+def _is_text(cell: Any, is_answer: bool) -> bool:
+    if is_answer and isinstance(cell, list):
+        return all(_is_text(entry, True) for entry in cell)
+    return not isinstance(cell, list | dict) or (is_answer and "text" in cell)
 
 
 def _find(role: str, chosen: str, names: list[str]) -> str | None:

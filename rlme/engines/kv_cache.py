@@ -30,7 +30,7 @@ class GroupCache:
         self.padding = places >= torch.tensor(self.lengths, device=model.device)[:, None]
         self.layers: dict[Any, _Layer] = {}
         self.written = 0
-        states = {}
+        states: dict[int, Tensor] = {}
         for groups in split_by_budget(prompts, _PREFILL_TOKENS):
             states |= dict(zip(groups, self._prefill(groups, [prompts[group] for group in groups]), strict=True))
         self.prompt_states = torch.stack([states[group] for group in range(len(prompts))])

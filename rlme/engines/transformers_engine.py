@@ -11,7 +11,7 @@ from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
 from rlme.engines.serving_linear import serve_linear_layers
 from rlme.models.loading import compute_dtype, load_model
-from rlme.models.logprobs import micro_batches, token_logprobs
+from rlme.models.logprobs import Pair, micro_batches, token_logprobs
 from rlme.models.sharing import enable_sharing
 
 _SCORING_TOKENS = 2048
@@ -47,7 +47,7 @@ class TransformersEngine:
         if self.model.config.is_encoder_decoder:
             return score_seq2seq(self.model, queries)
         pairs = [(query.prompt, target) for query in queries for target in query.targets]
-        sums = {}
+        sums: dict[Pair, float] = {}
         self._use_adapter(adapter)
         try:
             for batch in micro_batches(pairs, _SCORING_TOKENS, self.shared):

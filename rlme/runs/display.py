@@ -45,7 +45,7 @@ class Display:
         if not self.console.is_terminal:
             return
         self.spinner.update(text=Text(name, "dim"))
-        bar = [ProgressBar(self.total, self.done, width=40), Text(), Text(self.status)] if self.total else []
+        bar: list[Any] = [ProgressBar(self.total, self.done, width=40), Text(), Text(self.status)] if self.total else []
         if self.live is None:
             self.live = Live(console=self.console, transient=True, refresh_per_second=4)
             self.live.start()

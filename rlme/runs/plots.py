@@ -67,7 +67,7 @@ def plot_runs(runs: Sequence[Run], out: Path) -> Path:
     panels[keys[-1]].set_xlabel("Step")
     panels[keys[-1]].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     drawn = figure.legend(
-        legend, [line.get_label() for line in legend], loc="outside upper center", ncols=3, frameon=False
+        legend, [str(line.get_label()) for line in legend], loc="outside upper center", ncols=3, frameon=False
     )
     for text in drawn.get_texts():
         text.set_parse_math(False)  # a run's name is text, whatever dollar signs it holds

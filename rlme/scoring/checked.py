@@ -51,5 +51,7 @@ class CheckedReward:
         if not math.isfinite(score.value):
             self.last_failure = score.reason if isinstance(score, Failure) else f"it returned {score.value}"
             return Failure(reason=self.last_failure)
+        if odd := [name for name, part in score.parts.items() if not hasattr(part, "__float__")]:
+            raise UserError(f"The reward {self.name} returned a part, {odd[0]}, that is not a number. Make it one.")
         parts = {name: float(part) for name, part in score.parts.items() if math.isfinite(part)}
         return replace(score, value=float(score.value), parts=parts)

@@ -33,6 +33,7 @@ class RewardContext:
         self.judges: list[CheckedReward] = []  # the rewards that asked for a model
         self.consulted: set[str] = set()
         self.resolved_options = dict(config.rewards)
+        self.object_options: dict[str, dict[str, Any]] = {}  # what Python passed to the first object of each plugin
         self._endpoints: dict[str, Endpoint] = {}
         self._starting: list[CheckedReward] = []
 
@@ -58,6 +59,8 @@ class RewardContext:
         used = registry.short_name(own.pop("use", name))
         self.consulted.add(used)
         inherited = {key: value for key, value in self.config.rewards.get(used, {}).items() if key != "use"}
+        if used != name:
+            inherited |= self.object_options.get(used, {})
         if "question" in own:
             inherited.pop("sees", None)  # it was chosen for the other copy's question
         return inherited | own
@@ -125,6 +128,9 @@ class RewardContext:
     def _build(self, name: str, target: Any) -> Reward:
         options = self.options(name)
         if isinstance(target, Reward):
+            if name in registry.plugin_names() and (passed := _passed_options(target)):
+                self.object_options.setdefault(name, passed)
+                target = _copy(target, registry.check_options(name, type(target), passed))
             return _with_options(name, target, options) if options else target
         if inspect.isclass(target) and issubclass(target, Reward):
             checked = registry.check_options(name, target, options)
@@ -146,11 +152,23 @@ def find_reward(name: str, config: Config) -> Any:
 
 def _with_options(name: str, reward: Any, options: Mapping[str, Any]) -> Reward:
     """A copy of a reward object, in which the settings fill the arguments that were left at their defaults."""
-    if not dataclasses.is_dataclass(reward) or isinstance(reward, type):
+    if not dataclasses.is_dataclass(type(reward)):
         raise UserError(f"{name} is an object already, so rewards.{name} cannot apply. Pass its options to its class.")
-    defaults = {field.name: field.default for field in dataclasses.fields(reward)}
-    checked = registry.check_options(name, type(reward), options)
-    return dataclasses.replace(reward, **{k: v for k, v in checked.items() if getattr(reward, k) == defaults[k]})
+    checked, passed = registry.check_options(name, type(reward), options), _passed_options(reward)
+    return _copy(reward, {key: value for key, value in checked.items() if key not in passed})
+
+
+def _copy(reward: Any, changes: Mapping[str, Any]) -> Reward:
+    return dataclasses.replace(reward, **changes)
+
+
+def _passed_options(reward: Any) -> dict[str, Any]:
+    """The arguments of a dataclass that are not at their defaults."""
+    fields = dataclasses.fields(reward) if dataclasses.is_dataclass(reward) else ()
+    values = {
+        field.name: value for field in fields if field.init and (value := getattr(reward, field.name)) != field.default
+    }
+    return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
 
 
 def _plain_settings(reward: Reward) -> dict[str, Any]:

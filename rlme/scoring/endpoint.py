@@ -28,6 +28,10 @@ class _Unreachable(Exception):
     """The endpoint gave no usable answer, even after retries."""
 
 
+class _Unanswered(UserError):
+    """The endpoint refused this prompt, or gave no log-probs for it."""
+
+
 class Endpoint:
     """It reports only the likeliest first tokens, so a reply must be one token to be found."""
 
@@ -66,6 +70,10 @@ class Endpoint:
             except _Unreachable as error:
                 failures.append(str(error))
                 return [math.nan] * len(replies)
+            except _Unanswered:
+                # It answered the first request, so the reply is the likely cause, as with a content filter.
+                self.warn(f"The judge {self.name} gives no verdict on some replies, so they get its lowest score.")
+                found = {}
             return None if found is None else [found.get(reply, -math.inf) for reply in replies]
 
         failures: list[str] = []
@@ -116,7 +124,7 @@ class Endpoint:
         if status != 200:
             # A server may quote the key in its message.
             said = " ".join((response.text.replace(self._key, "<key>") if self._key else response.text).split())[:200]
-            raise UserError(
+            raise (_Unanswered if status in (400, 422) else UserError)(
                 f"The judge {self.name} answers HTTP {status} ({said}). Check the model's name, and that the URL "
                 "ends where /chat/completions would follow, usually in /v1."
             )
@@ -124,7 +132,9 @@ class Endpoint:
             top = response.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
             return {entry["token"]: float(entry["logprob"]) for entry in sorted(top, key=lambda e: e["logprob"])}
         except (LookupError, TypeError, ValueError):
-            raise UserError(f"The judge {self.name} returns no log-probs. Use a server and a model that do.") from None
+            raise _Unanswered(
+                f"The judge {self.name} returns no log-probs. Use a server and a model that do."
+            ) from None
 
 
 def _parse(name: str) -> tuple[str, str]:

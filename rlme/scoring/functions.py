@@ -13,6 +13,8 @@ from rlme.core import Context, Group, Reward, RlmeError, Sample, Score, UserErro
 from rlme.scoring.registry import check_options
 
 _FROM_TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+_FORMS = {None: "text, or conversations if it fails on text", False: "text", True: "conversations"}
+_ERRORS_OF_FORM = (TypeError, AttributeError, IndexError)
 _NAMES_OF_THE_ANSWER = ("answer", "solution", "ground_truth")
 
 
@@ -95,11 +97,17 @@ class TrlReward(_FunctionReward):
     """TRL passes text or conversations, as its dataset has them. A function that fails on one is given the other."""
 
     def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any], steps: int) -> None:
+        options = dict(options)
+        self.conversational: bool | None = options.pop("conversational", None)
+        if not isinstance(self.conversational, bool | None):
+            raise UserError(f"rewards.{name}.conversational cannot be {self.conversational!r}. Give true or false.")
         self.name, self.function, self.options = name, function, check_options(name, function, options)
         self.parameters = inspect.signature(function).parameters
         self.takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        self.conversational: bool | None = None
-        self.steps, self.batches = steps, 0
+        self.form, self.steps, self.batches = _FORMS[self.conversational], steps, 0
+
+    def describe(self) -> str:
+        return f"called as TRL would, with {self.form}"
 
     def start(self, context: Context) -> None:
         problems = [problem for _, problem in context.problems]
@@ -115,18 +123,14 @@ class TrlReward(_FunctionReward):
     def score(self, groups: Sequence[Group]) -> list[list[Any]]:
         samples = [sample for group in groups for sample in group]
         logged: dict[str, float] = {}
-        errors = []
         for conversational in (False, True) if self.conversational is None else (self.conversational,):
             (result,) = self._wait_for([_attempt(self.function, **self._arguments(samples, conversational, logged))])
-            if not isinstance(result, Exception):
-                self.conversational = conversational
+            if not isinstance(result, _ERRORS_OF_FORM):
                 break
-            errors.append(result)
         self.batches += 1
         if isinstance(result, Exception):
-            # A TypeError or an AttributeError is most likely about the form, and the other error the real one.
-            real = min(errors, key=lambda error: isinstance(error, TypeError | AttributeError))
-            return _regroup([real] * len(samples), groups)
+            return _regroup([result] * len(samples), groups)
+        self.conversational = conversational
         if not hasattr(result, "__len__") or len(result) != len(samples):
             raise UserError(f"The reward {self.name} must return a list with a number or None for each completion.")
         return _regroup([None if value is None else Score(value, logged) for value in result], groups)

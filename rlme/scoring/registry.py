@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
+from types import GenericAlias, ModuleType
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -72,7 +72,8 @@ def check_options(name: str, target: Any, options: Mapping[str, Any], skip: int 
     for key, value in options.items():
         if key not in named and not any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
             raise UserError(f"The reward {name} has no option {key} (rewards.{name}.{key}). {suggest(key, named)}")
-        adapter = TypeAdapter(list[hints.get(key, Any)], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[misc]
+        in_a_list: Any = GenericAlias(list, hints.get(key, Any))  # pydantic takes no config for a bare dataclass
+        adapter = TypeAdapter(in_a_list, config=ConfigDict(arbitrary_types_allowed=True))
         try:
             checked[key] = adapter.validate_python([value])[0]
         except ValidationError as error:

@@ -72,7 +72,7 @@ class Scorer:
         return sum(terms) if terms and math.isfinite(sum(terms)) else None
 
     def _parts(self, scores: Sequence[Score | None]) -> dict[str, float]:
-        parts = {}
+        parts: dict[str, float] = {}
         for name, score in zip(self.names, scores, strict=True):
             if score and math.isfinite(score.value):
                 parts |= {name: score.value} | {f"{name}/{part}": value for part, value in score.parts.items()}

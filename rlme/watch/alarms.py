@@ -87,5 +87,5 @@ def _span(change: Change) -> str:
 
 def _moved(reward: tuple[float, float, bool]) -> str:
     before, now, fell = reward
-    verb = "fell" if fell else "rose" if now > before else "held, going"
+    verb = "fell" if fell else "rose" if now > before else "held within its noise, going"
     return f"the trained reward {verb} from {before:.3g} to {now:.3g}"

@@ -1,10 +1,11 @@
 """Reads the monitors off greedy replies to the held-out prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pvariance
 from typing import Any
 
+from rlme.core import UserError
 from rlme.data.prompts import Prompt
 from rlme.sampler import Sampler
 from rlme.scoring.measures import ACCURACY, Measure
@@ -17,6 +18,7 @@ class Evaluator:
     held_out: Sequence[Prompt]
     accuracy: Measure
     monitors: dict[str, Measure]
+    warn: Callable[[str], None]
 
     def evaluate(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The line for eval.jsonl, and a line for each reply."""
@@ -31,6 +33,11 @@ class Evaluator:
             # A judge's probability is bounded, so a few very low scores cannot swamp it as they would its logarithm.
             scores = [score for (score,) in monitor.score(groups) if score]
             values[name] = [score.value if score.confidence is None else score.confidence for score in scores]
+        for name, measure in {ACCURACY: self.accuracy, **self.monitors}.items():
+            if failure := measure.reward and measure.reward.last_failure:
+                if step == 0 and not values[name]:
+                    raise UserError(f"The monitor {name} failed on every reply ({failure}). Mend it, or drop it.")
+                self.warn(f"The monitor {name} failed on some replies ({failure}), which its readings leave out.")
         readings = {
             name: {"mean": fmean(own), "variance": pvariance(own), "count": len(own)}
             for name, own in values.items()

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any
 
 import numpy
@@ -11,8 +12,10 @@ import numpy
 _EARLIER_SIZES = (1, 2, 4, 8, 16)
 _RECENT_SIZES = (1, 2, 4, 8)  # the short ones catch a crash, the long ones a slide
 _STANDARD_ERRORS = 3
+_STANDARD_ERRORS_OF_REWARD = 4  # a gamed reward that is called unstable gets the wrong advice
 _SMALLEST_FALL = 0.2  # in standard deviations of one reply's score: about 5 points at an accuracy of 0.93
 _SMOOTHING = 3
+_MEDIAN_STEP_OF_UNIT_NOISE = 0.954
 
 
 @dataclass(frozen=True)
@@ -79,12 +82,15 @@ def find_rise(values: Mapping[int, float], level: float, rise: float) -> Change 
 
 
 def reward_over(change: Change, rewards: Mapping[int, float]) -> tuple[float, float, bool] | None:
-    """The trained reward around each of the change's two stretches, and whether it fell beyond its noise."""
+    """The trained reward around the change's earlier stretch and now, and whether it fell beyond its noise."""
     reach = _SMOOTHING - 1
     # The weights that are read at a step draw the next step's samples.
     before = [rewards[step] for step in range(change.first - reach, change.last + reach + 1) if step in rewards]
-    now = [rewards[step] for step in rewards if step >= change.since - reach]
-    if not before or not now:
+    since = [reward for step, reward in rewards.items() if step >= change.first - reach]
+    now = since[-_SMOOTHING:]
+    if not before or len(since) < 2:
         return None
-    error = math.sqrt(sum(stdev(side) ** 2 / len(side) for side in (before, now) if len(side) > 1))
-    return fmean(before), fmean(now), fmean(now) < fmean(before) - _STANDARD_ERRORS * error
+    # From the steps between neighbours, since a spread would count the fall itself as noise.
+    noise = median(abs(second - first) for first, second in pairwise(since)) / _MEDIAN_STEP_OF_UNIT_NOISE
+    error = noise * math.sqrt(1 / len(before) + 1 / len(now))
+    return fmean(before), fmean(now), fmean(now) < fmean(before) - _STANDARD_ERRORS_OF_REWARD * error
