@@ -7,7 +7,7 @@ COMMA := ,
 EXTRAS := dev$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
 PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 
-.PHONY: train setup test test-slow test-vllm lint
+.PHONY: train setup test test-slow test-vllm lint bench
 
 train: .venv/ready
 	@.venv/bin/rlme train --recipe "$(RECIPE)" $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
@@ -23,10 +23,13 @@ test-slow: .venv/ready
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest -m "vllm" $(ARGS)
 
+bench: .venv/ready
+	.venv/bin/python -m bench $(ARGS)
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy rlme rewards
+	.venv/bin/mypy rlme rewards bench
 	.venv/bin/lint-imports
 
 .venv/ready: pyproject.toml requirements/pins.txt

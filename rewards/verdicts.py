@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy
-
 from rlme import LanguageModel
 
 
@@ -35,8 +33,10 @@ def read_verdicts(
 
 
 def _log_sum(logprobs: list[float]) -> float:
-    with numpy.errstate(invalid="ignore"):
-        return float(numpy.logaddexp.reduce(logprobs))
+    if any(map(math.isnan, logprobs)):
+        return math.nan
+    top = max(logprobs)
+    return top if top == -math.inf else top + math.log(sum(math.exp(logprob - top) for logprob in logprobs))
 
 
 def _spellings(model: LanguageModel, word: str) -> list[str]:

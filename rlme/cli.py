@@ -72,6 +72,16 @@ def _flags(recipe: str | None, setup: str | None, assignments: list[str] | None,
     return Flags(recipe=recipe, setup=setup, values=by_key, assignments=assignments or ())
 
 
+def _refuse_mistakes(flags: "Flags") -> None:
+    from rlme.config import resolve
+
+    config = resolve(flags)
+
+    from rlme.api.precheck import check_reward_settings
+
+    check_reward_settings(config)
+
+
 def _print_lines(lines: Iterable[dict[str, Any]]) -> None:
     for line in lines:
         print(json.dumps(line))
@@ -103,13 +113,16 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings; load no weights.")] = False,
 ) -> None:
     """Train a model, and leave its curves, logs and weights in a run folder."""
-    from rlme.api.plan import Objects
-    from rlme.api.training import train_from_flags
-
     task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
     running = {"steps": steps, "seed": seed, "engine": engine, "workers": workers, "ray": False if no_ray else None}
     watching = {"monitor": monitor, "monitor_judge": monitor_judge, "stop_on_alarm": stop_on_alarm or None}
     flags = _flags(recipe, setup, assignments, **task, **running, **watching, eval_data=eval_data)
+    if not resume:
+        _refuse_mistakes(flags)
+
+    from rlme.api.plan import Objects
+    from rlme.api.training import train_from_flags
+
     train_from_flags(flags, out, resume, Objects(), dry_run)
 
 

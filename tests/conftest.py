@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from tiny import save_model
 import rlme
 from rlme.cli import main
 from rlme.data.lookup_task import lookup_rows
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that it makes
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,20 @@ def test_a_prompt_and_equal_completions_are_computed_once_and_flat_groups_never(
     assert seen == [50 + 3 + 3]
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+def test_a_group_larger_than_a_micro_batch_still_computes_its_prompt_once(tiny, kind, rank):
+    small = learner_for(tiny(kind), model__lora_rank=rank, learner__micro_batch_tokens=20)
+    plain, seen = learner_for(tiny(kind), model__lora_rank=rank, learner__share_prefixes=False), []
+    small.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    replies = [Completion(tuple(range(first, first + 15)), (-6.0,) * 15, "length") for first in (20, 40, 60)]
+    group = [Trajectory(tuple(range(100, 200)), reply, index - 0.5) for index, reply in enumerate(replies)]
+    assert relative_error(gradient(small, [group]), gradient(plain, [group])) < 1e-5
+    assert seen == [99, 15, 15, 15]
+    mixed = [group, *random_groups(0, samples=6, longest=30)]
+    assert relative_error(gradient(small, mixed), gradient(plain, mixed)) < 1e-5
+
+
 def test_skipping_flat_groups_is_exact_even_for_a_step_with_nothing_else(tiny, monkeypatch):
     live, flat = random_groups(0), [[replace(s, advantage=0.0) for s in group] for group in random_groups(1)]
     skipping, thorough = (learner_for(tiny(), learner__learning_rate=1e-3, learner__epsilon=1e-6) for _ in range(2))

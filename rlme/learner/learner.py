@@ -75,10 +75,9 @@ class Learner:
         work = [(sample, weight) for sample, weight in zip(batch, weights, strict=True) if self._matters(sample)]
         self.optimizer.zero_grad()
         total = 0.0
-        for indices in self.policy.micro_batches([_pair(sample) for sample, _ in work]):
-            chosen = [work[index] for index in indices]
+        for indices, logprobs in self.policy.training_passes([_pair(sample) for sample, _ in work]):
             terms = []
-            for (sample, weight), new in zip(chosen, self.policy.logprobs([_pair(s) for s, _ in chosen]), strict=True):
+            for (sample, weight), new in zip([work[index] for index in indices], logprobs, strict=True):
                 before = old.setdefault(_pair(sample), new.detach())
                 sampled = new.new_tensor(sample.completion.logprobs)
                 losses = token_losses(self.settings, sample.advantage, new, before, sampled, initial.get(_pair(sample)))

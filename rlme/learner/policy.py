@@ -12,8 +12,8 @@ from rlme.config import Config
 from rlme.core import Weights
 from rlme.learner.adapters import add_adapters
 from rlme.models.loading import compute_dtype, load_model
-from rlme.models.logprobs import Pair, micro_batches, token_logprobs
-from rlme.models.sharing import enable_sharing
+from rlme.models.logprobs import Pair, micro_batches, passes_by_prompt, token_logprobs
+from rlme.models.sharing import Stem, enable_sharing
 
 
 class Policy:
@@ -33,10 +33,24 @@ class Policy:
     def micro_batches(self, pairs: Sequence[Pair]) -> list[list[int]]:
         return micro_batches(pairs, self.config.learner.micro_batch_tokens, self.shared)
 
-    def logprobs(self, pairs: Sequence[Pair], model: Any = None) -> list[Tensor]:
+    def logprobs(self, pairs: Sequence[Pair], model: Any = None, stem: Stem | None = None) -> list[Tensor]:
         """For one micro-batch."""
-        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return token_logprobs(model or self.model, pairs, self.config.rollout.temperature, self.shared)
+        with self._autocast():
+            return token_logprobs(model or self.model, pairs, self.config.rollout.temperature, self.shared, stem)
+
+    def training_passes(self, pairs: Sequence[Pair]) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """Each micro-batch's indices and log-probs. The caller runs its backward pass before it takes the next."""
+        budget = self.config.learner.micro_batch_tokens
+        for tokens, batches in passes_by_prompt(pairs, budget) if self.shared else [((), self.micro_batches(pairs))]:
+            with self._autocast():
+                stem = Stem(self.model, tokens) if tokens else None
+            for batch in batches:
+                yield batch, self.logprobs([pairs[index] for index in batch], stem=stem)
+            if stem:
+                stem.backward()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @torch.no_grad()
     def fixed_logprobs(self, pairs: Sequence[Pair], *, initial: bool = False) -> dict[Pair, Tensor]:

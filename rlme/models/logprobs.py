@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlme.core import Tokens
 from rlme.models.head import chunked_logprobs, log_softmax
-from rlme.models.sharing import tree_states
+from rlme.models.sharing import Stem, tree_states
 from rlme.models.tree import build_tree, split_by_budget
 
 Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
@@ -24,9 +24,34 @@ def micro_batches(pairs: Sequence[Pair], budget: int, shared: bool) -> list[list
     return list(equal.values())
 
 
-def token_logprobs(model: Any, pairs: Sequence[Pair], temperature: float, shared: bool) -> list[Tensor]:
-    """The log-prob of each token of each continuation, in float32."""
-    return (_shared if shared else _plain)(model, pairs, temperature)
+def passes_by_prompt(pairs: Sequence[Pair], budget: int) -> list[tuple[Tokens, list[list[int]]]]:
+    """Micro-batches that compute no prompt twice. Those of a group that outgrows one come with their common stem."""
+    groups: dict[Tokens, list[int]] = {}
+    for index, (prompt, _) in enumerate(pairs):
+        groups.setdefault(prompt, []).append(index)
+    whole: list[list[int]] = []
+    stemmed, room = [], 0
+    for prompt, indices in groups.items():
+        replies = [(prompt[-1], *pairs[index][1][:-1]) for index in indices]
+        size = len(prompt) - 1 + len(build_tree(replies).tokens)
+        if size > budget and len(batches := split_by_budget(replies, budget)) > 1:
+            stemmed.append((prompt[:-1], [[indices[place] for place in batch] for batch in batches]))
+            continue
+        if size > room:
+            whole.append([])
+            room = budget
+        whole[-1] += indices
+        room -= size
+    return [((), whole), *stemmed]
+
+
+def token_logprobs(
+    model: Any, pairs: Sequence[Pair], temperature: float, shared: bool, stem: Stem | None = None
+) -> list[Tensor]:
+    """The log-prob of each token of each continuation, in float32. A `stem` is how all the prompts begin."""
+    if stem:
+        pairs = [(prompt[stem.length :], continuation) for prompt, continuation in pairs]
+    return _shared(model, pairs, temperature, stem) if shared else _plain(model, pairs, temperature)
 
 
 def _inputs(pair: Pair) -> Tokens:
@@ -34,13 +59,13 @@ def _inputs(pair: Pair) -> Tokens:
     return (pair[0] + pair[1])[:-1]
 
 
-def _shared(model: Any, pairs: Sequence[Pair], temperature: float) -> list[Tensor]:
+def _shared(model: Any, pairs: Sequence[Pair], temperature: float, stem: Stem | None) -> list[Tensor]:
     tree = build_tree(map(_inputs, pairs))
     nodes = [node for pair in pairs for node in tree.paths[_inputs(pair)][len(pair[0]) - 1 :]]
     targets = torch.tensor([token for _, continuation in pairs for token in continuation], device=model.device)
     predicting, rows = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
     logprobs = chunked_logprobs(
-        model.get_output_embeddings(), tree_states(model, tree)[predicting], rows, targets, temperature
+        model.get_output_embeddings(), tree_states(model, tree, stem)[predicting], rows, targets, temperature
     )
     return list(logprobs.split([len(continuation) for _, continuation in pairs]))
 

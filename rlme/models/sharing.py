@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from rlme.core import Tokens
 from rlme.models.tree import Tree, TreeAttention, build_tree
 
 # (module, query, key, value, scale) to output. In: [batch, head, token, dim]. Out: [batch, token, head, dim].
@@ -30,8 +31,37 @@ def hidden_states(model: Any, tokens: list[int], positions: list[int], attention
     return output.last_hidden_state[0]
 
 
-def tree_states(model: Any, tree: Tree) -> Tensor:
-    return hidden_states(model, tree.tokens, tree.depths, TreeAttention(tree, model.device))
+class Stem:
+    """A prompt that several forward passes go on from. It is computed once, and `backward` ends its gradient once."""
+
+    def __init__(self, model: Any, tokens: Tokens) -> None:
+        self.length = len(tokens)
+        self.computed: list[Tensor] = []
+        self.keys_and_values: dict[Any, Tensor] = {}  # cut from the graph, so that the passes' gradients add up here
+        attention = TreeAttention(build_tree([tokens]), model.device)
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            self.computed.append(torch.stack([key, value]))
+            self.keys_and_values[module] = self.computed[-1].detach().requires_grad_()
+            return attention(module, query, key, value, scale)
+
+        hidden_states(model, list(tokens), list(range(self.length)), attend)
+
+    def backward(self) -> None:
+        pairs = zip(self.computed, self.keys_and_values.values(), strict=True)
+        torch.autograd.backward(*zip(*[(whole, cut.grad) for whole, cut in pairs if whole.requires_grad], strict=True))
+
+
+def tree_states(model: Any, tree: Tree, stem: Stem | None = None) -> Tensor:
+    start = stem.length if stem else 0
+    attention = TreeAttention(tree, model.device, start)
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if stem:
+            key, value = torch.cat([stem.keys_and_values[module], torch.stack([key, value])], 3)
+        return attention(module, query, key, value, scale)
+
+    return hidden_states(model, tree.tokens, [start + depth for depth in tree.depths], attend)
 
 
 def enable_sharing(model: Any) -> bool:

@@ -72,17 +72,17 @@ def _common_length(first: Tokens, second: Tokens) -> int:
 
 
 class TreeAttention:
-    """Attention in which each node sees its ancestors and itself."""
+    """Attention in which each node sees its ancestors and itself, and a `stem` of earlier keys before them all."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        ends = torch.tensor(tree.ends, device=device)
+    def __init__(self, tree: Tree, device: torch.device, stem: int = 0) -> None:
+        ends = torch.tensor([stem + len(tree.ends)] * stem + [stem + end for end in tree.ends], device=device)
         self.query_sizes: list[int] = []
         self.masks: list[Tensor] = []
         visible = []
-        start = 0
+        start = stem
         while start < len(ends):
             # A block as long as its ancestry keeps the copies of keys within twice the row.
-            stop = min(len(ends), start + max(_SMALLEST_BLOCK, tree.depths[start]))
+            stop = min(len(ends), start + max(_SMALLEST_BLOCK, stem + tree.depths[start - stem]))
             queries = torch.arange(start, stop, device=device)
             keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
             allowed = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])

@@ -17,7 +17,7 @@ class ModelHandle:
         return len(self.codec.encode(text))
 
     def room(self, prompt: str) -> int:
-        return self.max_length - len(self._encode(prompt))
+        return self.max_length - len(self.encode(prompt))
 
     def logprobs(self, prompts: Sequence[str], replies: Sequence[str]) -> list[list[float] | None]:
         """Spellings that a tokenizer does not tell apart count once: all but the first get minus infinity."""
@@ -26,7 +26,7 @@ class ModelHandle:
         targets = [self.codec.encode(reply) for reply in replies]
         distinct = tuple(dict.fromkeys(targets))
         room = self.max_length - (0 if self.codec.is_encoder_decoder else max(map(len, targets)))
-        encoded = {prompt: self._encode(prompt) for prompt in set(prompts)}
+        encoded = {prompt: self.encode(prompt) for prompt in set(prompts)}
         fitting = sorted({tokens for tokens in encoded.values() if len(tokens) <= room})
         scores = self.worker.score([Query(tokens, distinct) for tokens in fitting], self.name != "self")
         found = {}
@@ -35,7 +35,7 @@ class ModelHandle:
             found[tokens] = [unused.pop(target, float("-inf")) for target in targets]
         return [found.get(encoded[prompt]) for prompt in prompts]
 
-    def _encode(self, prompt: str) -> tuple[int, ...]:
+    def encode(self, prompt: str) -> tuple[int, ...]:
         if self.chat and self.codec.has_chat_template:
             return self.codec.encode_prompt(self.codec.chat([{"role": "user", "content": prompt}]))
         return self.codec.encode_prompt(self.codec.defuse(prompt))

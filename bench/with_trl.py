@@ -1,0 +1,138 @@
+"""TRL's side of the benchmark: `GRPOTrainer` on the same model, prompts, sizes, LoRA, loss and precision."""
+
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+import rlme
+from bench.work import Settings, chance, config_of, prompts_in_order
+from rlme.config import Config
+
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "generate": {},
+    "continuous batching": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
+    },
+    "vLLM": {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 512},
+}
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append({"began": time.time()})
+
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """Rewards are called as sampling ends. This one adds nothing."""
+        self.steps[-1]["seconds/sample"] = time.time() - self.steps[-1]["began"]
+        self.steps[-1]["length_tokens"] = fmean(map(len, completion_ids))
+        return [0.0] * len(completion_ids)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.steps[-1]["seconds"] = time.time() - self.steps[-1]["began"]
+
+
+def train(settings: Settings, choice: Mapping[str, Any], out: str) -> dict[str, Any]:
+    trainer, clock = _trainer(config_of(settings), choice, out)
+    trainer.train()
+    trainer.save_model(out)
+    return {"steps": clock.steps, "first_step_began": clock.steps[0]["began"]}
+
+
+def time_sampling(settings: Settings, sampler: str) -> dict[str, Any]:
+    """Seconds for each token of one step's replies."""
+
+    class Sampled(Exception):
+        pass
+
+    def stop(**_: Any) -> None:
+        raise Sampled
+
+    with tempfile.TemporaryDirectory() as out:
+        trainer, clock = _trainer(config_of(settings), {"micro_batch": 4, "sampler": sampler}, out, stop)
+        try:
+            trainer.train()
+        except Sampled:
+            return {"seconds": clock.steps[0]["seconds/sample"] / clock.steps[0]["length_tokens"]}
+    raise AssertionError("the trainer never scored its samples")
+
+
+def time_micro_batches(settings: Settings, sizes: list[int]) -> dict[str, Any]:
+    """The update's seconds at each size, on the same replies of full length."""
+    config = config_of({**settings, "steps": 1, "rollout.prompts": max(sizes) // config_of(settings).rollout.samples})
+
+    def given(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        replies = [list(range(100, 100 + config.rollout.max_tokens))] * len(prompts)
+        return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": replies, "logprobs": None}
+
+    seconds = {}
+    for size in sorted(sizes, reverse=True):
+        with tempfile.TemporaryDirectory() as out:
+            trainer, clock = _trainer(config, {"micro_batch": size, "sampler": "generate"}, out, rollout_func=given)
+            trainer.train()
+        seconds[size] = clock.steps[0]["seconds"]
+    return {"seconds": seconds}
+
+
+def _trainer(config: Config, choice: Mapping[str, Any], out: str, reward: Any = None, **more: Any) -> tuple[Any, Clock]:
+    rollout, learner, clock = config.rollout, config.learner, Clock()
+    if choice["sampler"] == "vLLM":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "1"}
+    arguments = GRPOConfig(
+        out,
+        model_init_kwargs={"dtype": config.model.dtype},
+        bf16=config.model.dtype == "bfloat16",
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        per_device_train_batch_size=choice["micro_batch"],
+        gradient_accumulation_steps=rollout.prompts * rollout.samples // choice["micro_batch"],
+        num_generations=rollout.samples,
+        max_completion_length=rollout.max_tokens,
+        shuffle_dataset=False,
+        max_steps=config.steps,
+        seed=config.seed,
+        loss_type="cispo",
+        epsilon_high=learner.ratio_cap,
+        importance_sampling_level="sequence",
+        scale_rewards="none",
+        learning_rate=config.learning_rate,
+        lr_scheduler_type="constant",
+        adam_beta2=learner.betas[1],
+        adam_epsilon=learner.epsilon,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **SAMPLERS[choice["sampler"]],
+    )
+    rows = [{"prompt": own.text, "answer": "".join(own.problem.answers)} for own in prompts_in_order(config)]
+    reward = reward or (rlme.for_trl("verifiable") if "verifiable" in config.reward else chance)
+    lora = LoraConfig(
+        r=config.model.lora_rank, lora_alpha=config.model.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    trainer = GRPOTrainer(
+        config.model.name,
+        [clock.reward, reward],
+        arguments,
+        Dataset.from_list(rows),
+        peft_config=lora,
+        callbacks=[clock],
+        **more,
+    )
+    return trainer, clock

@@ -1,0 +1,73 @@
+"""The work that is timed, as rlme's settings. TRL is given the same."""
+
+import json
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlme.codec import Codec
+from rlme.config import Config, Flags, resolve
+from rlme.data.dataset import batch_indices, load_splits
+from rlme.data.prompts import Prompt, build_prompts
+from rlme.engines.choice import settle
+
+Settings = Mapping[str, Any]
+
+FIXED_SIZES = {"long_prompts": (256, 32), "long_replies": (32, 128)}
+_COMMON = {"eval.size": 0, "checkpoint.every": 0, "seed": 1}
+
+
+def config_of(settings: Settings) -> Config:
+    return settle(resolve(Flags(setup="small", values=settings)))[0]
+
+
+def small(steps: int) -> Settings:
+    return _COMMON | {"reward": "verifiable", "steps": steps}
+
+
+def fixed(name: str, folder: Path) -> Settings:
+    """Prompts of random words, replies that never stop and random rewards, so that nothing merges or is skipped."""
+    prompt_tokens, reply_tokens = FIXED_SIZES[name]
+    model = endless(config_of({}).model.name, folder / "endless")
+    sizes = {"steps": 3, "rollout.prompts": 4, "rollout.samples": 8, "rollout.max_tokens": reply_tokens}
+    data = random_words(model, 12, prompt_tokens, folder / f"{name}.jsonl")
+    plain = {"model.name": model, "data.train": data, "prompt.chat": False, "prompt.opening": ""}
+    return _COMMON | sizes | plain | {"reward": "bench.work:chance"}
+
+
+def chance(completions: list[str], **_: Any) -> list[float]:
+    return [random.random() for _ in completions]
+
+
+def endless(name: str, folder: Path) -> str:
+    """A copy of the model whose end token lies beyond its output layer, so that it is never drawn."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if not folder.exists():
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        tokenizer.add_tokens([f"<unused{n}>" for n in range(model.config.vocab_size - len(tokenizer))])
+        tokenizer.add_special_tokens({"eos_token": "<never>"})
+        model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def random_words(model: str, rows: int, tokens: int, path: Path) -> str:
+    """Each word is one token, and the prompt's closing newline is another."""
+    codec, rng = Codec(model), random.Random(0)
+    texts = [codec.decode([token]) for token in range(min(8000, len(codec.tokenizer)))]
+    words = [text for text in texts if text[:1] == " " and text[1:].isalpha() and len(codec.encode(text * 2)) == 2]
+    lines = [json.dumps({"question": "".join(rng.choices(words, k=tokens - 1))}) for _ in range(rows)]
+    path.write_text("\n".join(lines))
+    return str(path)
+
+
+def prompts_in_order(config: Config) -> list[Prompt]:
+    """As rlme's run meets them."""
+    prompts = build_prompts(load_splits(config, None, None)[0], config, Codec(config.model.name))
+    steps = range(1, config.steps + 1)
+    return [
+        prompts[row] for step in steps for row in batch_indices(len(prompts), config.rollout.prompts, config.seed, step)
+    ]
