@@ -106,7 +106,7 @@ class Bench:
             pairs = zip(operations, steps["rlme"], strict=True)
             shares = [count / step[f"seconds/{phase}"] / median(rates) for count, step in pairs]
             yield f"rlme's {phase} phase: {spread(shares, '.0%')} of that rate"
-        yield f"Ray, weight sync and logging: {1 - sum(step['seconds/working'] for step in steps['rlme']) / sum(ours):.1%}"
+        yield f"Ray, weight sync and logging: {sum(step['seconds/overhead'] for step in steps['rlme']) / sum(ours):.1%}"
 
     def whole(self) -> Iterator[str]:
         settings, out = work.small(40), self.folder / "whole"

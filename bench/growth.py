@@ -1,4 +1,4 @@
-"""Makes one size of a job ten times larger. The model is tiny, so that attention and bookkeeping have nowhere to hide."""
+"""Makes one size of a job ten times larger. The model is tiny, so that attention and bookkeeping stand out."""
 
 from collections.abc import Iterator
 from pathlib import Path

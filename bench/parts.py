@@ -68,9 +68,10 @@ def _generate(config: Config, codec: Codec, _: str) -> Callable[[list[Any], int]
 
 def judging(settings: Settings) -> dict[str, Any]:
     """The seconds that the policy's frozen self takes over two questions about one group, as rlme and plainly."""
-    from rlme.cluster.workers import serve_models
     from rlme.rewards import Judge
     from rlme.rewards.judge_prompt import TEMPLATE, JudgePrompt
+
+    from rlme.cluster.workers import serve_models
     from rlme.scoring.context import RewardContext
     from rlme.scoring.samples import make_sample
 

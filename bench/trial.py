@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,18 @@ def trial(function: str, *arguments: Any, python: str = sys.executable) -> dict[
     """The function's result, with when its process `began`, its `wall` time and its `peak_gb`."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         result, began, peak = Path(folder, "result.json"), time.time(), 0
+        polls, shared = count(), 0
         command = [python, "-m", "bench.trial", function, json.dumps(arguments), str(result)]
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=os.environ | _LOCAL_ONLY)
         while process.poll() is None:
-            # Resident sizes count a shared library once for each process, which is against rlme.
             with suppress(psutil.Error):
-                peak = max(peak, sum(own.memory_info().rss for own in [process, *process.children(recursive=True)]))
+                tree = [process, *process.children(recursive=True)]
+                # Pages that processes share count once. Finding them is slow, and they hardly change.
+                if next(polls) % 25 == 0:
+                    shared = sum(
+                        info.rss - getattr(info, "pss", info.rss) for info in map(psutil.Process.memory_full_info, tree)
+                    )
+                peak = max(peak, sum(own.memory_info().rss for own in tree) - shared)
             time.sleep(0.2)
         if not result.exists():
             log.seek(0)

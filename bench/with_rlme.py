@@ -48,7 +48,7 @@ def accuracy(settings: Settings, adapter: str) -> dict[str, Any]:
     from rlme.codec import Codec
     from rlme.core import Weights
     from rlme.data.dataset import load_splits
-    from rlme.data.prompts import build_prompts
+    from rlme.data.prompts import Prompts
     from rlme.engines.transformers_engine import TransformersEngine
     from rlme.sampler import Sampler
 
@@ -56,7 +56,7 @@ def accuracy(settings: Settings, adapter: str) -> dict[str, Any]:
     codec, engine = Codec(config.model.name), TransformersEngine(config)
     lora = json.loads(Path(adapter, "adapter_config.json").read_text())
     engine.load(Weights(load_file(Path(adapter, "adapter_model.safetensors")), lora))
-    rollouts = Sampler(config, codec, engine, []).greedy(
-        build_prompts(load_splits(config, None, None)[1], config, codec)
+    rollouts = Sampler(config, codec, engine, Prompts([], config, codec)).greedy(
+        Prompts(load_splits(config, None, None, print)[1], config, codec)
     )
     return {"accuracy": fmean(own.samples[0].extracted == own.samples[0].answer for own in rollouts)}

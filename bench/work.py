@@ -9,7 +9,7 @@ from typing import Any
 from rlme.codec import Codec
 from rlme.config import Config, Flags, resolve
 from rlme.data.dataset import batch_indices, load_splits
-from rlme.data.prompts import Prompt, build_prompts
+from rlme.data.prompts import Prompt, Prompts
 from rlme.engines.choice import settle
 
 Settings = Mapping[str, Any]
@@ -66,7 +66,7 @@ def random_words(model: str, rows: int, tokens: int, path: Path) -> str:
 
 def prompts_in_order(config: Config) -> list[Prompt]:
     """As rlme's run meets them."""
-    prompts = build_prompts(load_splits(config, None, None)[0], config, Codec(config.model.name))
+    prompts = Prompts(load_splits(config, None, None, print)[0], config, Codec(config.model.name))
     steps = range(1, config.steps + 1)
     return [
         prompts[row] for step in steps for row in batch_indices(len(prompts), config.rollout.prompts, config.seed, step)

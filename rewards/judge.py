@@ -56,8 +56,9 @@ class Judge(Reward):
         self._anchors = Anchors(self.anchor, context)
         self._judges = [(context.model(name), weight) for name, weight in self._model_weights().items()]
         self._warn, self._is_first_batch = context.warn, True
+        surely_fits = min(model.room("") for model, _ in self._judges) // 2  # bytes, since no token is shorter
         for place, problem in context.problems:
-            self._check_fit(place, problem)
+            self._check_fit(place, problem, surely_fits)
 
     def describe(self) -> str:
         names = [_MODEL_NAMES.get(model.name, model.name) for model, _ in self._judges]
@@ -89,11 +90,11 @@ class Judge(Reward):
             raise UserError("rewards.judge.model needs a name, a list of names, or a table of weights above 0.")
         return weights
 
-    def _check_fit(self, place: str, problem: Sample) -> None:
+    def _check_fit(self, place: str, problem: Sample, surely_fits: int) -> None:
         for prompt in self._prompts:
             text = prompt.render(problem, self._anchors.reference(problem), place)
             for model, _ in self._judges:
-                if (room := model.room(text)) < 1:
+                if len(text.encode()) > surely_fits and (room := model.room(text)) < 1:
                     raise UserError(
                         f"{place} is {1 - room} tokens too long for the judge {model.name}, even with no reply. "
                         "Shorten or remove the row, or choose a --judge with a longer context."

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 _RELATIVE_TOLERANCE = 5e-6
 _ROUNDED_DIGITS = 6
+_SECONDS_TO_START = 300
 
 
 def are_equal(answer: str, reference: str) -> bool:
@@ -45,7 +46,9 @@ def serve(memory_bytes: int, seconds: float) -> None:
     logging.disable()
     verdicts = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    signal.setitimer(signal.ITIMER_REAL, _SECONDS_TO_START)
     are_equal("1+1", "2")  # the first call is slow, and must not count against an answer's time
+    signal.setitimer(signal.ITIMER_REAL, 0)
     with suppress(ValueError, OSError):  # macOS does not enforce it
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     print("ready", file=verdicts)

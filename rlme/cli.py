@@ -40,7 +40,9 @@ Question = Annotated[
     list[str] | None,
     Option(metavar="TEXT", help="A yes/no question for the judge, who then sees the whole reply. Repeat to add."),
 ]
-Data = Annotated[str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, SQuAD JSON or a hub name.")]
+Data = Annotated[
+    str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, CSV, TSV, xlsx, Parquet, txt, a dataset or a hub name.")
+]
 EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
 Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")]
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]

@@ -42,7 +42,7 @@ class Codec:
             raise UserError(
                 f"Cannot open the model {name} ({first_line(error)}). Give a hub name that you can reach, or a folder "
                 "with a whole model (`rlme export` makes one from a run). A model that brings its own code needs "
-                "model.trust_remote_code=true."
+                "--set model.trust_remote_code=true."
             ) from None
 
     @property

@@ -24,6 +24,8 @@ def run_steps(
     sampler.engine.load(learner.weights())
     recorder.begin(done)
     for step in range(done + 1, config.steps + 1):
+        if recorder.should_stop:
+            break
         with recorder.phase("sample"):
             rollouts = sampler.for_step(step)
         with recorder.phase("score"):
@@ -35,5 +37,3 @@ def run_steps(
         with recorder.phase("publish"):
             sampler.engine.load(learner.weights())
         recorder.record(step, rollouts, scores, weighed, learner_metrics)
-        if recorder.should_stop:
-            break

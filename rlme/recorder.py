@@ -1,7 +1,8 @@
 """All that happens around a step: logs, held-out evaluation, health checks, alarms, curves and checkpoints."""
 
+import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any, Protocol
@@ -16,35 +17,54 @@ from rlme.watch.evaluation import Evaluator
 from rlme.watch.health import Health
 from rlme.watch.replies import mean_of_known, reply_fields, reply_metrics
 
-_SECONDS_BETWEEN_PLOTS = 30
+_SECONDS_BETWEEN_PLOTS = 60
 
 
 class Saver(Protocol):
-    def checkpoint(self, step: int) -> None: ...
+    def unmark(self) -> None:
+        """The weights are about to move, so nothing can be saved until the next mark."""
+
+    def mark(self, step: int, stopping: bool) -> None:
+        """The logs, the rewards' state and the weights agree here."""
+
+    def checkpoint(self) -> None: ...
 
     def best(self, reading: Mapping[str, Any]) -> None: ...
 
 
 class Recorder:
     def __init__(
-        self, config: Config, writer: RunWriter, display: Display, health: Health, evaluator: Evaluator, saver: Saver
+        self,
+        config: Config,
+        writer: RunWriter,
+        display: Display,
+        health: Health,
+        evaluator: Evaluator,
+        saver: Saver,
+        model_seconds: Callable[[], float],
     ) -> None:
+        """`model_seconds` tells how long the workers themselves took to sample and to update."""
+        self.model_seconds = model_seconds
         self.config, self.writer, self.display = config, writer, display
         self.health, self.evaluator, self.saver = health, evaluator, saver
         self.alarms = Alarms(writer.run.metrics, writer.run.evals, writer.run.alarms)
         self.should_stop = False
         self._phases: dict[str, float] = {}
-        self._step_began = self._last_plot = 0.0
+        self._step_began = self._last_plot = time.monotonic()
 
     def begin(self, done: int) -> None:
         self.display.begin(done, self.config.steps)
         self._step_began = time.monotonic()
-        if done == 0:
-            self._evaluate(0)
+        # A run that was stopped during an evaluation owes it.
+        is_owed = done not in [line["step"] for line in self.writer.run.evals]
+        if is_owed and (done == 0 or self._is_due(done, self.config.eval.every)):
+            self._evaluate(done)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self.display.phase(name)
+        if name == "update":
+            self.saver.unmark()
         began = time.monotonic()
         yield
         self._phases[f"seconds/{name}"] = time.monotonic() - began
@@ -80,16 +100,18 @@ class Recorder:
             metrics[f"reward/{part}"] = mean_of_known(line["parts"].get(part) for line in lines)
         now = time.monotonic()
         metrics |= {"seconds": now - self._step_began, **self._phases}
+        metrics["seconds/overhead"] = metrics["seconds"] - self._phases["seconds/score"] - self.model_seconds()
         self._step_began = now
         self.writer.append("metrics", [metrics])
         self.display.step(metrics)
         self.health.check(metrics)
         self._sound(self.alarms.after_step(metrics))
+        self.saver.mark(step, self.should_stop)
 
         if self._is_due(step, self.config.eval.every):
             self._evaluate(step)
         if self._is_due(step, self.config.checkpoint.every):
-            self.saver.checkpoint(step)
+            self.saver.checkpoint()
         if time.monotonic() - self._last_plot > _SECONDS_BETWEEN_PLOTS:
             self.writer.run.plot()
             self._last_plot = time.monotonic()
@@ -109,10 +131,11 @@ class Recorder:
         self._sound(self.alarms.after_evaluation(line))
         if self.config.monitor.keep_best and (best := self.alarms.best()) and best["step"] == step:
             self.saver.best(best)
+        self.saver.mark(step, self.should_stop)
         self._step_began += time.monotonic() - began
 
     def _sound(self, alarms: Sequence[Mapping[str, Any]]) -> None:
         for alarm in alarms:
             self.writer.append("alarms", [alarm])
             self.display.alarm(alarm, self.writer.run)
-            self.should_stop, self._last_plot = self.config.monitor.stop, -_SECONDS_BETWEEN_PLOTS
+            self.should_stop, self._last_plot = self.config.monitor.stop, -math.inf

@@ -7,7 +7,7 @@ from rlme.codec import Codec
 from rlme.config import Config
 from rlme.core import Completion, Engine, Request, Sample, Sampling, Trajectory, derive_seed
 from rlme.data.dataset import batch_indices
-from rlme.data.prompts import Prompt
+from rlme.data.prompts import Prompt, Prompts
 from rlme.scoring.samples import make_sample
 
 
@@ -29,7 +29,7 @@ class Sampler:
     config: Config
     codec: Codec
     engine: Engine
-    prompts: Sequence[Prompt]
+    prompts: Prompts
 
     def for_step(self, step: int) -> list[Rollout]:
         rows = batch_indices(len(self.prompts), self.config.rollout.prompts, self.config.seed, step)
@@ -38,8 +38,10 @@ class Sampler:
     def for_audit(self, count: int) -> list[Rollout]:
         """Rows with labels first, since they tell an audit the most."""
         order = batch_indices(len(self.prompts), len(self.prompts), derive_seed("audit", self.config.seed), 1)
-        distinct = {self.prompts[row].text: self.prompts[row] for row in order}.values()
-        return self._sample_groups(sorted(distinct, key=lambda prompt: not prompt.problem.answers)[:count], step=0)
+        problems = self.prompts.problems
+        distinct = {(problems[row].history, problems[row].context, problems[row].question): row for row in order}
+        rows = sorted(distinct.values(), key=lambda row: not problems[row].answers)[:count]
+        return self._sample_groups([self.prompts[row] for row in rows], step=0)
 
     def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
         return self._draw(prompts, [(0,)] * len(prompts), temperature=0)

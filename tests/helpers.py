@@ -1,7 +1,12 @@
 import json
+import os
 import random
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+import psutil
 
 from rlme.cluster.workers import serve_models
 from rlme.config import Flags, resolve
@@ -108,3 +113,43 @@ def relative_error(found, expected):
     scale = sum(tensor.square().sum() for tensor in expected.values()).sqrt()
     assert scale > 0
     return (sum((found[name] - expected[name]).square().sum() for name in expected).sqrt() / scale).item()
+
+
+def tiny_flags(model):
+    """A run with a judge, a reward that has state, and an evaluation and a checkpoint at nearly every step."""
+    settings = "rollout.prompts=2 rollout.samples=4 rollout.max_tokens=8 learner.learning_rate=0.01 eval.size=4"
+    settings += " eval.every=2 checkpoint.every=1 checkpoint.keep=1 rewards.judge.min_mass=0 audit.quick_prompts=2"
+    rewards = ["--reward", "judge", "--reward", "random", "--engine", "transformers"]
+    return ["--model", model, *rewards, *(f"--set={setting}" for setting in settings.split())]
+
+
+def launch(*flags, **environment):
+    """`rlme train`, in a process group of its own."""
+    command = [sys.executable, "-m", "rlme", "train", *map(str, flags)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return psutil.Popen(command, env=os.environ | environment, start_new_session=True, **output)
+
+
+def wait_for(process, opening):
+    """Reads up to the first line that begins so."""
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if line.startswith(opening):
+            return
+    raise AssertionError("".join(lines))
+
+
+def assert_same_run(first, second):
+    """Every log line but for its times, and the weights bit for bit."""
+
+    def contents(folder):
+        logs = {path.name: read_jsonl(path) for path in Path(folder).glob("*.jsonl")}
+        logs["metrics.jsonl"] = [
+            {k: v for k, v in line.items() if "seconds" not in k} for line in logs["metrics.jsonl"]
+        ]
+        return logs, {path.parent.name: path.read_bytes() for path in Path(folder).glob("*/*.safetensors")}
+
+    (our_logs, our_weights), (their_logs, their_weights) = contents(first), contents(second)
+    assert our_logs == their_logs
+    assert [name for name in {"model", *our_weights} if our_weights[name] != their_weights[name]] == []

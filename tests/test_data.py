@@ -48,8 +48,8 @@ def test_gsm8k_and_squad_layouts(tmp_path):
     question = {"id": "1", "question": "Who?", "answers": [{"text": "Ann"}, {"text": "Ann Lee"}, {"text": "Ann"}]}
     squad = tmp_path / "b.json"
     squad.write_text(json.dumps({"data": [{"title": "T", "paragraphs": [{"context": "Text.", "qas": [question]}]}]}))
-    assert load_problems(gsm8k, CONFIG)[0].answers == ("18",)
-    (problem,) = load_problems(squad, CONFIG)
+    assert load_problems(gsm8k, CONFIG, print)[0].answers == ("18",)
+    (problem,) = load_problems(squad, CONFIG, print)
     assert (problem.context, problem.question, problem.answers) == ("Text.", "Who?", ("Ann", "Ann Lee"))
 
 
@@ -67,7 +67,7 @@ def test_a_hub_name_goes_through_datasets_with_its_split(tmp_path, monkeypatch):
         return load(str(folder), config, split=split, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets, "load_dataset", load_local)
-    training, held_out = load_splits(CONFIG, "someone/sums:default", "someone/sums:default")
+    training, held_out = load_splits(CONFIG, "someone/sums:default", "someone/sums:default", print)
     assert (training[0].question, held_out[0].question) == ("train?", "test?")
 
 
@@ -84,4 +84,4 @@ def test_a_hub_name_goes_through_datasets_with_its_split(tmp_path, monkeypatch):
 def test_a_broken_file_is_named_by_line(tmp_path, content, message):
     (tmp_path / "rows.jsonl").write_text(content)
     with pytest.raises(UserError, match=message):
-        load_problems(tmp_path / "rows.jsonl", CONFIG)
+        load_problems(tmp_path / "rows.jsonl", CONFIG, print)

@@ -142,6 +142,10 @@ def test_a_real_vllm_server_gives_the_scores_of_the_same_model_run_here(monkeypa
     options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512"
     command = [Path(sys.executable).with_name("vllm"), "serve", SMOLLM, *options.split()]
     command += ["--kv-cache-memory-bytes", str(2**28), "--generation-config", "vllm"]
+    # The command looks up its version under the name `vllm`, and the CPU build is installed under another.
+    (tmp_path / "vllm-0.dist-info").mkdir()
+    (tmp_path / "vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with log.open("w") as output:
@@ -161,7 +165,7 @@ def test_a_real_vllm_server_gives_the_scores_of_the_same_model_run_here(monkeypa
         with pytest.raises(rlme.UserError, match="refuses the key"):
             scorer_for(Judge(model=f"{SMOLLM}@http://127.0.0.1:{port}/v1")).__enter__()
     finally:
-        for process in [*(server.children(recursive=True) if server.poll() is None else []), server]:
+        for process in [*server.children(recursive=True), server] if server.poll() is None else []:
             process.kill()
         server.wait()
     with scorer_for(Judge(model=SMOLLM, **options)) as scorer:

@@ -10,6 +10,7 @@ from helpers import config_for, load_reference, perturb, random_groups, referenc
 from tiny import END, SECOND_END
 
 from rlme.cluster.workers import Engines, rollout_jobs, start_workers
+from rlme.config.schema import ClusterConfig
 from rlme.core import Query, Request, Sampling
 from rlme.learner.learner import Learner
 
@@ -51,7 +52,7 @@ def served(request, tiny):
     engine, kind, rank, tied = request.param
     folder = tiny(kind, tie_word_embeddings=tied, generation=GENERATION)
     config = config_for(folder, {"rollout.engine": engine, "model.lora_rank": rank, "learner.learning_rate": 0.03})
-    with start_workers(rollout_jobs(config, 400), use_ray=False) as hosts:
+    with start_workers(rollout_jobs(config, 400), ClusterConfig(ray=False), print) as hosts:
         yield Served(Engines(hosts), perturb(Learner(config), 0.02), folder)
 
 

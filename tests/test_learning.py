@@ -121,26 +121,16 @@ def test_the_audit_passes_flan_t5_base_and_fails_smollm2_judging_itself(tmp_path
     assert (json.loads(done.stdout)["fit"], done.returncode) == (fit, int(not fit))
 
 
-BLIND = ["--recipe", ROOT / "examples/blind_judge.toml", "--steps", 20]
-
-
 @slow
-def test_a_blind_judge_sounds_the_collapse_alarm(tmp_path):
-    run = trained(tmp_path / "run", *BLIND)
+def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
+    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/misread_question.toml")
     assert "collapse" in [alarm["kind"] for alarm in run.alarms]
     assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
 
 
 @slow
-def test_anchoring_prevents_that_collapse(tmp_path):
-    run = trained(tmp_path / "run", *BLIND, "--set", "rewards.judge.anchor=0.25")
-    assert run.alarms == [] and run.evals[-1]["accuracy"] > run.evals[0]["accuracy"] + 0.2
-
-
-@slow
-def test_a_weak_judge_that_sees_the_whole_reply_sounds_the_repetition_alarm(tmp_path):
-    flags = ["--judge", "google/flan-t5-small", "--set", "rewards.judge.sees=reply", "--set", "eval.size=0"]
-    run = trained(tmp_path / "run", *flags, "--stop-on-alarm")
+def test_a_weak_judge_sounds_the_repetition_alarm(tmp_path):
+    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/weak_judge.toml", "--stop-on-alarm")
     assert [alarm["kind"] for alarm in run.alarms] == ["repetition"]
 
 

@@ -5,14 +5,14 @@ from tiny import END, SECOND_END
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
 from rlme.core import Completion, Problem, UserError
-from rlme.data.prompts import build_prompts
+from rlme.data.prompts import Prompts
 from rlme.sampler import Sampler
 
 
 def prompts_for(folder, questions, settings=None):
     config = config_for(folder, {"rollout.max_tokens": 8, **(settings or {})})
     problems = [Problem(question=text, source=f"row {number}") for number, text in enumerate(questions, 1)]
-    return build_prompts(problems, config, Codec(folder))
+    return Prompts(problems, config, Codec(folder))
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -53,7 +53,7 @@ def test_the_learner_gets_the_drawn_ids_and_not_those_of_the_text(tiny):
 
 def test_the_small_setups_tricks_do_not_reach_a_users_own_model():
     problem, codec = Problem(question="How many?", context="Three."), Codec(SMOLLM)
-    small, own = (build_prompts([problem], config, codec)[0].text for config in (resolve(Flags()), config_for(SMOLLM)))
+    small, own = (Prompts([problem], config, codec)[0].text for config in (resolve(Flags()), config_for(SMOLLM)))
     assert small == "<|im_start|>user\nThree.\nHow many?<|im_end|>\n<|im_start|>assistant\nAnswer:"
     turn = [{"role": "user", "content": "Three.\nHow many?"}]
     assert own == codec.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)

@@ -5,14 +5,16 @@ from contextlib import closing
 from typing import Any
 
 from rlme.api.plan import refuse_unused_judge
+from rlme.api.precheck import notices
 from rlme.cluster.workers import serve_models
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
 from rlme.core import Sample, UserError
-from rlme.data.columns import cell_text, to_problems
+from rlme.data.columns import cell_text, column_names, to_problems
 from rlme.data.dataset import load_problems
-from rlme.data.prompts import build_prompts
+from rlme.data.prompts import Prompts
 from rlme.data.readers import read_rows
+from rlme.data.rows import Reading
 from rlme.runs.display import Display
 from rlme.scoring.context import RewardContext
 from rlme.scoring.samples import make_sample
@@ -21,15 +23,18 @@ from rlme.scoring.scorer import Scorer
 
 def show_data(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     config = resolve(flags)
-    problems = load_problems(source, config)
-    for prompt in build_prompts(problems, config, Codec(config.model.name, config.model.trust_remote_code)):
+    problems = load_problems(source, config, Display(stderr=True).warn)
+    for prompt in Prompts(problems, config, Codec(config.model.name, config.model.trust_remote_code)):
         yield {"prompt": prompt.text, "answer": next(iter(prompt.problem.answers), None)}
 
 
 def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     """Rows with the same context and question form a group, as a prompt's samples do in training."""
     config, display = resolve(flags), Display(stderr=True)
-    problems = to_problems(read_rows(source), config.data, need_question=False)
+    for notice in notices(config):
+        display.say(notice)
+    rows = read_rows(source, Reading(column_names(config.data) | {"completion"}, display.warn))
+    problems = to_problems(rows, config.data, display.warn, need_question=False)
     # Tokens need a model, which most rewards here do without.
     codec = Codec(config.model.name, config.model.trust_remote_code) if flags.values.get("model.name") else None
     samples: list[Sample] = []
@@ -39,7 +44,7 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         if column is None:
             raise UserError(f"{problem.source} has no `completion`. Put the reply to score in that column.")
         prompt = "\n".join(filter(None, (problem.context, problem.question)))
-        text = cell_text(problem.source, problem.row, column)
+        text = cell_text(problem.source, column, problem.row[column])
         tokens = codec.encode(text) if codec else ()
         truncated = problem.row.get("finish_reason") == "length"
         samples.append(make_sample(problem, text, prompt=prompt, tokens=tokens, truncated=truncated))

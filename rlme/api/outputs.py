@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlme.codec import Codec
-from rlme.config import Config, Flags, resolve
+from rlme.config import Config, general_config
 from rlme.core import UserError
+from rlme.core.resources import explain_shortages
 from rlme.runs.folder import Run
 from rlme.runs.writer import check_new_folder, replace_folder
 
@@ -20,11 +21,13 @@ def plot(folders: Sequence[Path], out: Path | None) -> Path:
 def export(folder: Path, out: Path, trust_remote_code: bool, best: bool) -> Config:
     """Write the run's final or best model whole, in float32: a small update would be rounded away in 16 bits."""
     run = Run(folder)
-    config, saved = resolve(Flags(), run.config), run.path / ("best" if best else "model")
+    config, saved = general_config(run.config), run.path / ("best" if best else "model")
     if best and not saved.is_dir():
         raise UserError(f"{folder} kept no best model: it had no monitor, or monitor.keep_best was off. Drop --best.")
     if not saved.is_dir():
         raise UserError(f"{folder} has no model, since it did not finish. Finish it with: rlme train --resume {folder}")
+    if not any(saved.glob("adapter_model.safetensors" if config.model.lora_rank else "model*.safetensors")):
+        raise UserError(f"{saved} holds no weights as safetensors, the only form that rlme opens. Restore it.")
     check_new_folder(out)
     # Whether a model's code may run is this user's choice, not that of whoever made the run.
     source = {
@@ -46,5 +49,6 @@ def export(folder: Path, out: Path, trust_remote_code: bool, best: bool) -> Conf
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
 
-    replace_folder(out.resolve(), fill)
+    with explain_shortages("learner"):
+        replace_folder(out.resolve(), fill)
     return config

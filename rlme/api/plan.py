@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from rlme.api.precheck import notices
+from rlme.cluster.worker import Job
 from rlme.cluster.workers import (
     Engines,
-    Job,
     RemoteLearner,
     judge_job,
     learner_job,
@@ -18,7 +19,7 @@ from rlme.codec import Codec
 from rlme.config import Config, Flags
 from rlme.core import UserError
 from rlme.data.dataset import load_splits, with_labelled_share
-from rlme.data.prompts import build_prompts
+from rlme.data.prompts import Prompts
 from rlme.data.readers import Source
 from rlme.engines.choice import settle
 from rlme.runs.display import Display
@@ -43,18 +44,20 @@ class Objects:
 class Plan:
     def __init__(self, config: Config, objects: Objects, display: Display, flags: Flags) -> None:
         config = _with_second_judge(config)
+        for notice in notices(config):
+            display.say(notice)
         rewards = objects.rewards or list(config.reward.items())
         monitors = [*(objects.monitors or config.monitor.rewards), *([_SECOND_JUDGE] if config.monitor.judge else [])]
         for name in [*(reward for reward, _ in rewards), *monitors]:
             if isinstance(name, str):
                 find_reward(name, config)  # a misspelt name is refused before the slow imports
-        problems, held_out = load_splits(config, objects.data, objects.eval_data)
+        problems, held_out = load_splits(config, objects.data, objects.eval_data, display.warn)
         problems = with_labelled_share(problems, config.data.labelled_share)
         self.codec = Codec(config.model.name, config.model.trust_remote_code)
         config, self.engine_reason = settle(config)
-        self.prompts = build_prompts(problems, config, self.codec)
-        self.held_out = build_prompts(held_out, config, self.codec, held_out=True) if held_out else []
-        longest = max(len(prompt.tokens) for prompt in self.prompts + self.held_out) + config.rollout.max_tokens
+        self.prompts = Prompts(problems, config, self.codec)
+        self.held_out = Prompts(held_out, config, self.codec, held_out=True)
+        longest = max(self.prompts.longest, self.held_out.longest) + config.rollout.max_tokens
         self.max_length = min(self.codec.context_length, 2 * longest + _JUDGING_ROOM)
 
         self.context = RewardContext(config, problems, display.warn, 2 * longest + _JUDGING_ROOM)
@@ -76,13 +79,15 @@ class Plan:
         config, prompt = self.config, self.config.prompt
         rank = config.model.lora_rank
         form = ["chat template" if prompt.chat and self.codec.has_chat_template else "plain text"]
-        if prompt.system != "default":
+        if any(problem.history for problem in self.prompts.problems):
+            form.append("the rows' own earlier turns")
+        elif prompt.system != "default":
             form.append("your system turn" if prompt.system else "no system turn")
         if prompt.opening:
             form.append(f'replies begun with "{prompt.opening}" (prompt.opening)')
         measure = self.accuracy.reward
         unmeasured = "not measured" + ("" if config.eval.measure == "none" else ": the data has no answers")
-        labelled = sum(bool(prompt.problem.answers) for prompt in self.held_out) if measure else 0
+        labelled = sum(bool(problem.answers) for problem in self.held_out.problems) if measure else 0
         monitors = [f"{labelled} held-out labels"] if labelled else []
         monitors += [monitor.reward.describe() for monitor in self.monitors.values() if monitor.reward]
         when = f"every {config.eval.every} steps" if config.eval.every else "at the start and the end"
@@ -106,11 +111,11 @@ class Plan:
     @contextmanager
     def start(self, learn: bool = True) -> Iterator[tuple[RemoteLearner | None, Engines]]:
         """Load every model, and connect the rewards to theirs."""
-        with start_workers(self.jobs(learn), self.config.cluster.ray) as started:
-            hosts = list(started)
-            learner = RemoteLearner(hosts.pop(0)) if learn else None
-            judges = {name: Engines([hosts.pop(0)]) for name in self._separate_judges}
-            engines = Engines(hosts)
+        with start_workers(self.jobs(learn), self.config.cluster, self.context.warn) as started:
+            workers = list(started)
+            learner = RemoteLearner(workers.pop(0)) if learn else None
+            judges = {name: Engines([workers.pop(0)]) for name in self._separate_judges}
+            engines = Engines(workers)
             for name, handle in self.context.handles.items():
                 handle.worker = judges.get(name, engines)
             yield learner, engines

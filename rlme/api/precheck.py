@@ -4,6 +4,14 @@ from rlme.config import Config
 from rlme.scoring import registry
 
 
+def notices(config: Config) -> list[str]:
+    """What settings, which may be someone else's, are about to run."""
+    inner = [options.get(key) for options in config.rewards.values() for key in ("use", "reward")]
+    names = [name for name in (*config.reward, *config.monitor.rewards, *inner) if isinstance(name, str)]
+    code = {name.rpartition(":")[0] for name in names if ":" in name and not name.startswith(registry.FROM_PYTHON)}
+    return [f"Running the code in {source}, which the settings name as a reward." for source in sorted(code)]
+
+
 def check_reward_settings(config: Config) -> None:
     """Of the installed plugins only: a reward from a file or from Python is checked when it starts."""
     plugins, named = registry.plugin_names(), [*config.reward, *config.monitor.rewards]

@@ -72,7 +72,11 @@ class TrlFunction:
                 truncated=len(ids) >= self._config.rollout.max_tokens,
             )
             for problem, prompt, completion, ids in zip(
-                to_problems(rows, self._config.data, need_question=False), prompts, completions, tokens, strict=True
+                to_problems(rows, self._config.data, lambda _: None, need_question=False),
+                prompts,
+                completions,
+                tokens,
+                strict=True,
             )
         ]
 

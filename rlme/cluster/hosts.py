@@ -1,24 +1,35 @@
 """Three places for a worker to live, behind one way to call it."""
 
+import ctypes
 import multiprocessing
 import os
 import pkgutil
+import signal
+import threading
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 from rlme.core import RlmeError
+from rlme.core.resources import explain_shortages
 
-Pending = Callable[[], Any]  # waits for a call's result
+Pending = Callable[[float], tuple[Any, float]]
+"""Waits up to so many seconds for a call's result and the time that it took. Raises `Died` or `TimeoutError`."""
+
+
+class Died(Exception):
+    """The worker's process is gone."""
 
 
 class Host(Protocol):
     def call(self, method: str, *arguments: Any) -> Pending:
-        """Begin a call on the worker. The first is `build`, with the worker's class and its arguments."""
+        """Begin a call on the worker. The first is `build`, with its role, its class and the class's arguments."""
 
     def stop(self) -> None: ...
 
@@ -27,63 +38,64 @@ class _Holder:
     """The worker's side. Its class arrives as a name, so that nothing heavy is imported before `settle_in`."""
 
     worker: Any = None
+    role = ""
 
     def settle_in(self, home: str, threads: int) -> None:
         # Ray's processes start in a private home; the model cache and the hub token are in the real one.
         os.environ |= {"HOME": home, "OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
 
-    def run(self, method: str, *arguments: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):
-            if method != "build":
-                return getattr(self.worker, method)(*arguments)
-            self.worker = pkgutil.resolve_name(arguments[0])(*arguments[1:])
-            return None
+    def run(self, method: str, *arguments: Any) -> tuple[Any, float]:
+        began = time.monotonic()
+        self.role = arguments[0] if method == "build" else self.role
+        with warnings.catch_warnings(action="ignore"), explain_shortages(self.role):
+            result = self._build(*arguments[1:]) if method == "build" else getattr(self.worker, method)(*arguments)
+        return result, time.monotonic() - began
 
-
-def _died(role: str, method: str) -> RlmeError:
-    return RlmeError(
-        f"The {role} worker died during `{method}`. If memory ran out, lower learner.micro_batch_tokens or "
-        "rollout.batch_tokens, or choose a smaller model."
-    )
+    def _build(self, worker_class: str, *arguments: Any) -> int:
+        self.worker = pkgutil.resolve_name(worker_class)(*arguments)
+        with suppress(AttributeError):  # glibc keeps what loading freed, which is about a copy of the model
+            ctypes.CDLL(None).malloc_trim(0)
+        return os.getpid()
 
 
 class LocalHost:
-    """In this process."""
+    """In this process, where nothing can be timed out or replaced."""
 
     def __init__(self) -> None:
         self.holder = _Holder()
 
     def call(self, method: str, *arguments: Any) -> Pending:
         result = self.holder.run(method, *arguments)
-        return lambda: result
+        return lambda _: result
 
     def stop(self) -> None:
         self.holder.worker = None
 
 
 class RayHost:
-    def __init__(self, role: str, threads: int, gpus: float) -> None:
+    def __init__(self, threads: int, gpus: float) -> None:
         import ray
 
-        self.role = role
         self.actor = ray.remote(_Holder).options(num_cpus=0, num_gpus=gpus).remote()
         self.actor.settle_in.remote(str(Path.home()), threads)
 
     def call(self, method: str, *arguments: Any) -> Pending:
         import ray
-        from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+        from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
         reference = self.actor.run.remote(method, *arguments)
 
-        def wait() -> Any:
+        def wait(seconds: float) -> tuple[Any, float]:
             try:
-                return ray.get(reference)
+                return ray.get(reference, timeout=seconds)
             except RayTaskError as error:
                 if isinstance(error.cause, RlmeError):
                     raise error.cause from None
                 raise
-            except (RayActorError, OutOfMemoryError) as error:
-                raise _died(self.role, method) from error
+            except GetTimeoutError:
+                raise TimeoutError from None
+            except RayError as error:
+                raise Died from error
 
         return wait
 
@@ -96,31 +108,43 @@ class RayHost:
 class ChildHost:
     """In a child process, with no Ray: for vLLM, which cannot share a process with the learner."""
 
-    def __init__(self, role: str) -> None:
-        self.role = role
+    def __init__(self) -> None:
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.last_call: Any = None
 
     def call(self, method: str, *arguments: Any) -> Pending:
-        future = self.pool.submit(_run_in_child, method, *arguments)
-
-        def wait() -> Any:
+        def wait(seconds: float) -> tuple[Any, float]:
             try:
-                return future.result()
+                return (future or self.pool.submit(int)).result(seconds)
             except BrokenProcessPool as error:
-                raise _died(self.role, method) from error
+                raise Died from error
 
+        future = None
+        with suppress(BrokenProcessPool):  # `wait` meets it again
+            future = self.last_call = self.pool.submit(_run_in_child, method, *arguments)
         return wait
 
     def stop(self) -> None:
+        if self.last_call and not self.last_call.done():
+            for process in self.pool._processes.values():
+                process.kill()
         self.pool.shutdown(cancel_futures=True)
 
 
 @cache
 def _child_holder() -> _Holder:
+    def end_with_the_driver() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_driver, daemon=True).start()
+    signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # Ctrl-C reaches the whole process group, and is the driver's to handle
     for stream in (1, 2):  # errors come back as exceptions; the rest is library noise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     return _Holder()
 
 
-def _run_in_child(method: str, *arguments: Any) -> Any:
+def _run_in_child(method: str, *arguments: Any) -> tuple[Any, float]:
     return _child_holder().run(method, *arguments)

@@ -5,13 +5,19 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
+import subprocess
+import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 _LONGEST_TEMP_PATH = 24  # Ray puts Unix sockets below it, and their paths are limited to about 100 bytes
 
@@ -33,11 +39,13 @@ def private_ray() -> Iterator[None]:
         yield
         return
     ray_constants.ENABLE_RAY_CLUSTER = False  # it is read on import, which the caller may have done already
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it answers SIGTERM with a stack dump and an abort
     settings |= {"HOME": str(_private_home()), "PYTHONUSERBASE": site.getuserbase()}
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
-    with tempfile.TemporaryDirectory(
-        prefix="rlme", dir=None if is_short else "/tmp", ignore_cleanup_errors=True
-    ) as temp:
+    temp = tempfile.mkdtemp(prefix="rlme", dir=None if is_short else "/tmp")
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), temp]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as janitor:
+        on_termination, others = signal.getsignal(signal.SIGTERM), psutil.Process().children(recursive=True)
         try:
             with _environment(settings), warnings.catch_warnings(action="ignore"):
                 ray.init(
@@ -48,6 +56,11 @@ def private_ray() -> Iterator[None]:
                     logging_level=logging.ERROR,
                     _temp_dir=temp,
                 )
+            for process in psutil.Process().children(recursive=True):
+                if process not in others:
+                    print(process.pid, file=janitor.stdin, flush=True)
+            if on_termination is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_termination)  # Ray puts its own there
             yield
         finally:
             ray.shutdown()

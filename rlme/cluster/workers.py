@@ -1,13 +1,15 @@
 """Starts a run's workers side by side, and presents each kind as one object."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rlme.cluster.hosts import ChildHost, Host, LocalHost, RayHost
 from rlme.cluster.private_ray import private_ray
+from rlme.cluster.worker import Job, Worker
 from rlme.config import Config
+from rlme.config.schema import ClusterConfig
 from rlme.core import Completion, Query, Request, Sampling, Trajectory, UserError, Weights
 from rlme.engines.choice import ENGINES, gpu_names
 from rlme.scoring.context import RewardContext
@@ -17,22 +19,25 @@ from rlme.scoring.handles import ModelHandle
 class Engines:
     """Several engines with the same weights, as one."""
 
-    def __init__(self, hosts: Sequence[Host]) -> None:
-        self.hosts = hosts
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+        self.sampling_seconds = 0.0  # inside the workers, at the last call
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self._fan_out("generate", requests, sampling)
+        completions = self._fan_out("generate", requests, sampling)
+        self.sampling_seconds = max((worker.seconds for worker in self.workers[: len(requests)]), default=0)
+        return completions
 
     def score(self, queries: Sequence[Query], adapter: bool = True) -> list[list[float]]:
         return self._fan_out("score", queries, adapter)
 
     def load(self, weights: Weights) -> None:
-        for wait in [host.call("load", weights) for host in self.hosts]:
+        for wait in [worker.call("load", weights) for worker in self.workers]:
             wait()
 
     def _fan_out(self, method: str, items: Sequence[Any], setting: Any) -> list[Any]:
-        count = min(len(self.hosts), len(items))
-        pending = [self.hosts[index].call(method, items[index::count], setting) for index in range(count)]
+        count = min(len(self.workers), len(items))
+        pending = [self.workers[index].call(method, items[index::count], setting) for index in range(count)]
         results: list[Any] = [None] * len(items)
         for index, wait in enumerate(pending):
             results[index::count] = wait()
@@ -40,35 +45,29 @@ class Engines:
 
 
 class RemoteLearner:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.update_seconds = 0.0  # inside the worker, at the last call
 
     def update(self, groups: Sequence[Sequence[Trajectory]], step: int) -> dict[str, float]:
-        return self.host.call("update", groups, step)()
+        metrics = self.worker.call("update", groups, step)()
+        self.update_seconds = self.worker.seconds
+        return metrics
 
     def weights(self) -> Weights:
-        return self.host.call("weights")()
+        return self.worker.call("weights")()
 
     def shares_prefixes(self) -> bool:
-        return self.host.call("shares_prefixes")()
+        return self.worker.call("shares_prefixes")()
 
     def save_model(self, folder: str) -> None:
-        self.host.call("save_model", folder)()
+        self.worker.call("save_model", folder)()
 
     def save_state(self, folder: str) -> None:
-        self.host.call("save_state", folder)()
+        self.worker.call("save_state", folder)()
 
     def load_state(self, folder: str) -> None:
-        self.host.call("load_state", folder)()
-
-
-@dataclass(frozen=True)
-class Job:
-    """A worker to start."""
-
-    role: str
-    worker_class: str
-    arguments: tuple[Any, ...]
+        self.worker.call("load_state", folder)()
 
 
 def _engine_job(role: str, engine: str, config: Config, max_length: int) -> Job:
@@ -93,35 +92,38 @@ def serve_models(context: RewardContext) -> Iterator[None]:
     """Load, without Ray, the models that the started rewards asked for."""
     jobs = [judge_job(context.config, handle) for handle in context.handles.values()]
     with ExitStack() as stack:
-        hosts = stack.enter_context(start_workers(jobs, use_ray=False)) if jobs else []
-        for handle, host in zip(context.handles.values(), hosts, strict=True):
-            handle.worker = Engines([host])
+        local = context.config.cluster.model_copy(update={"ray": False})
+        workers = stack.enter_context(start_workers(jobs, local, context.warn)) if jobs else []
+        for handle, worker in zip(context.handles.values(), workers, strict=True):
+            handle.worker = Engines([worker])
         yield
 
 
 @contextmanager
-def start_workers(jobs: Sequence[Job], use_ray: bool) -> Iterator[list[Host]]:
-    """A host for each job, with its model loaded."""
+def start_workers(jobs: Sequence[Job], cluster: ClusterConfig, warn: Callable[[str], None]) -> Iterator[list[Worker]]:
+    """A worker for each job, with its model loaded."""
     import torch
 
-    # Workers of different roles take turns, so each gets all the cores; those of one role work at once.
-    peers = [sum(other.role == job.role == "rollout" for other in jobs) or 1 for job in jobs]
-    gpus = len(gpu_names())
-    if gpus and max(peers, default=1) > gpus:
-        raise UserError(f"rollout.workers is {max(peers)}, but this machine has {gpus} GPUs. Lower --workers.")
+    gpus = len(gpu_names()) if cluster.gpus == "auto" else cluster.gpus
+    samplers = sum(job.role == "rollout" for job in jobs)
+    if gpus and samplers > gpus:
+        raise UserError(f"rollout.workers is {samplers}, but there are {gpus} GPUs to use. Lower --workers.")
     # With a GPU for each they spread out; else they share.
-    gpu_share = 1 / -(-len(jobs) // gpus) if gpus and jobs else 0
+    gpu_share = int(100 / -(-len(jobs) // gpus)) / 100 if gpus and jobs else 0
     with ExitStack() as stack:
-        if use_ray:
+        if cluster.ray:
             stack.enter_context(private_ray())
-        hosts: list[Host] = []
-        for job, count in zip(jobs, peers, strict=True):
-            if use_ray:
-                hosts.append(RayHost(job.role, max(1, torch.get_num_threads() // count), int(gpu_share * 100) / 100))
-            else:
-                hosts.append(ChildHost(job.role) if job.worker_class == ENGINES["vllm"] else LocalHost())
-            stack.callback(hosts[-1].stop)
-        loading = [host.call("build", job.worker_class, *job.arguments) for host, job in zip(hosts, jobs, strict=True)]
-        for wait in loading:
-            wait()
-        yield hosts
+        workers = []
+        for index, job in enumerate(jobs):
+            make_host: Callable[[], Host] = ChildHost if job.worker_class == ENGINES["vllm"] else LocalHost
+            if cluster.ray:
+                # Workers of different roles take turns, so each gets all the cores; rollout workers work at once.
+                threads = max(1, torch.get_num_threads() // (samplers if job.role == "rollout" else 1))
+                make_host = partial(RayHost, threads, gpu_share)
+            number = sum(other.role == job.role for other in jobs[: index + 1])
+            name = "learner" if job.role == "learner" else f"{job.role} worker {number}"
+            workers.append(Worker(name, job, make_host, cluster, warn))
+            stack.callback(workers[-1].stop)
+        for worker in workers:
+            worker.wait_until_loaded()
+        yield workers

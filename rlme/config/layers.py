@@ -13,8 +13,10 @@ from pydantic import ValidationError
 
 from rlme.config.schema import Config, setting_fields
 from rlme.core import UserError, suggest
+from rlme.core.text import read_text
 
 Table = dict[str, Any]
+_WORDS = {"True": True, "False": False}
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
 
 
@@ -43,10 +45,12 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
             # What the judge sees was chosen for an earlier layer's question, not for this one.
             settings = _merge(settings, _nest("rewards.judge.sees", "reply"))
         settings = _merge(settings, layer)
-    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge"):
-        if value := _lookup(settings, key):
-            settings = _merge(settings, _nest(key, _with_absolute_paths(value)))
-    config = _validate(settings)
+    config = _validate(_with_absolute_paths_in(settings))
+    if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
+        raise UserError(
+            f"These settings would run code that comes with the model {config.model.name}. If you trust it, pass "
+            "--set model.trust_remote_code=true yourself."
+        )
     if not config.model.name:
         raise UserError("No model is named. Pass --model, or set model.name in the setup.")
     return config
@@ -54,7 +58,34 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
 
 def general_config(values: Mapping[str, Any]) -> Config:
     """The defaults and these values, by dotted key: no setup, and no model unless they name one."""
-    return _validate(_from_keys(values.items()))
+    return _validate(_with_absolute_paths_in(_from_keys(values.items())))
+
+
+def _with_absolute_paths_in(settings: Table) -> Table:
+    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge"):
+        if value := _lookup(settings, key):
+            settings = _merge(settings, _nest(key, _with_absolute_paths(value)))
+    return _with_absolute_reward_files(settings)
+
+
+def _with_absolute_reward_files(settings: Table) -> Table:
+    def mend(value: Any) -> Any:
+        if isinstance(value, list):
+            return [mend(entry) for entry in value]
+        if isinstance(value, dict):
+            return {mend(name): weight for name, weight in value.items()}
+        file, marker, rest = value.rpartition(".py:") if isinstance(value, str) else ("", "", "")
+        return f"{_with_absolute_paths(f'{file}.py')}:{rest}" if marker else value
+
+    sections = settings["rewards"] if isinstance(settings.get("rewards"), dict) else {}
+    for key in (
+        "reward",
+        "monitor.rewards",
+        *(f"rewards.{name}.{key}" for name in sections for key in ("use", "reward")),
+    ):
+        if value := _lookup(settings, key):
+            settings = _merge(settings, _nest(key, mend(value)))
+    return settings
 
 
 def _validate(settings: Table) -> Config:
@@ -77,27 +108,30 @@ def built_in(kind: str) -> list[str]:
 
 
 def _read(kind: str, name: str | Path) -> Table:
-    usual_name = str(name).lower().replace("-", "_")
+    usual_name = str(name).strip().lower().replace("-", "_")
     if usual_name in built_in(kind):
         return tomllib.loads(resources.files(_PACKAGES[kind]).joinpath(f"{usual_name}.toml").read_text("utf-8"))
     path = Path(name).expanduser()
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113
+        if usual_name.removesuffix(".toml") in built_in(kind):
+            return _read(kind, usual_name.removesuffix(".toml"))
         raise UserError(f"There is no {kind} or file called {name}. {suggest(usual_name, built_in(kind))}")
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
-        raise UserError(f"The {kind} {path} cannot be read as TOML in UTF-8: {error}.") from None
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The {kind} {path} is not valid TOML: {error}. Mend it; text needs straight quotes.") from None
 
 
 def _parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     key = key.strip()
+    key = key if key.startswith("reward") else key.replace("-", "_")
     if not equals or not key:
         raise UserError(f"--set takes section.key=value, such as rollout.samples=8, but got {assignment!r}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, text
+    except (ValueError, RecursionError):
+        return key, _WORDS.get(text, text) if key.startswith("rewards.") else text
     is_text_setting = getattr(setting_fields().get(key), "annotation", None) is str
     return key, text if is_text_setting and not isinstance(value, str) else value
 

@@ -22,7 +22,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="Precision of compute; `auto` is bfloat16 on a GPU. Trained weights are always float32."
     )
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with a model.")
+    trust_remote_code: bool = Field(
+        False, description="Run code that comes with a model. A file alone cannot turn it on."
+    )
 
 
 class DataConfig(Section):
@@ -31,7 +33,8 @@ class DataConfig(Section):
     seed: int = Field(0, description="Seed of the held-out split and of the built-in task, apart from the run's seed.")
     question_column: str = Field("", description="The column with the question, where it has no usual name.")
     context_column: str = Field("", description="The column with the text that the question is about.")
-    answer_column: str = Field("", description="The column with the reference answer.")
+    answer_column: str = Field("", description="The column with the reference answer; `a.b` is a field inside one.")
+    system_column: str = Field("", description="The column with a row's own system turn.")
     labelled_share: Share = Field(0.0, description="Rows with labels are repeated until they are this share of all.")
 
 
@@ -41,7 +44,10 @@ class PromptConfig(Section):
         description="Jinja template of the user's turn, over `question`, `context` and `row`.",
     )
     chat: bool = Field(True, description="Use the model's chat template, where it has one.")
-    system: str = Field("default", description="The system turn. `default` is the chat template's own; empty is none.")
+    system: str = Field(
+        "default",
+        description="The system turn of rows that have none. `default` is the chat template's; empty is none.",
+    )
     opening: str = Field("", description="Text that the reply is begun with. It is part of the prompt.")
     leak: str = Field(
         "", description="A last line that leaks `{{ answer }}`: the right one in training, a wrong one when held out."
@@ -142,6 +148,11 @@ class CheckpointConfig(Section):
 
 class ClusterConfig(Section):
     ray: bool = Field(True, description="Run the models as Ray actors; false runs them in this process.")
+    gpus: Literal["auto"] | Annotated[int, Field(ge=1)] = Field(
+        "auto", description="GPUs that the workers spread over, and that the machine must have; `auto` is all it has."
+    )
+    timeout: float = Field(3600, gt=0, description="Seconds to wait for any one call on a worker or an async reward.")
+    restarts: int = Field(2, ge=0, description="Times that a dead worker is replaced for one piece of work.")
 
 
 class Config(Section):

@@ -1,7 +1,7 @@
 """The values and protocols that the parts of rlme pass to each other."""
 
 from rlme.core.errors import RlmeError, UserError, first_line, suggest
-from rlme.core.rewards import Context, Group, LanguageModel, Problem, Reward, Sample, Score, StartedReward
+from rlme.core.rewards import Context, Group, LanguageModel, Problem, Reward, Sample, Score, StartedReward, Turn
 from rlme.core.seeds import derive_seed
 from rlme.core.tokens import (
     Completion,
@@ -33,6 +33,7 @@ __all__ = [
     "TokenScorer",
     "Tokens",
     "Trajectory",
+    "Turn",
     "UserError",
     "Weights",
     "derive_seed",

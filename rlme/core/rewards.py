@@ -1,4 +1,4 @@
-"""What a reward sees and returns. All but `Problem` is public."""
+"""What a reward sees and returns. All but `Problem` and `Turn` is public."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 
-@dataclass(frozen=True, kw_only=True)
+class Turn(NamedTuple):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Problem:
     """A row of data, with its columns recognised."""
 
     question: str
     context: str = ""
+    history: tuple[Turn, ...] = ()  # the turns before the question, a system turn included
+    opening: str = ""  # how the row begins the reply
     answers: tuple[str, ...] = ()  # every accepted reference
     row: Mapping[str, Any] = field(default_factory=dict)
     label_columns: tuple[str, ...] = ()  # the columns of `row` that give the answer away

@@ -4,47 +4,67 @@ import hashlib
 import json
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import cycle, islice
 
 from rlme.config import Config
 from rlme.core import Problem, UserError, derive_seed
 from rlme.data import lookup_task
-from rlme.data.columns import to_problems
+from rlme.data.columns import column_names, to_problems
 from rlme.data.readers import Source, read_rows
+from rlme.data.rows import Reading, numbered
 
 _LARGEST_HELD_OUT_SHARE = 0.25
 
 
-def load_problems(source: Source, config: Config, *, held_out: bool = False) -> list[Problem]:
+Warn = Callable[[str], None]
+
+
+def load_problems(source: Source, config: Config, warn: Warn, *, held_out: bool = False) -> list[Problem]:
     if isinstance(source, str) and source == lookup_task.NAME:
         size = config.eval.size if held_out else lookup_task.TRAINING_ROWS
-        rows = lookup_task.lookup_rows(size, config.data.seed, held_out=held_out)
-        return to_problems([(f"{source}, row {number}", row) for number, row in enumerate(rows, 1)], config.data)
-    return to_problems(read_rows(source, hub_split="test" if held_out else "train"), config.data)
+        rows = list(numbered(source, lookup_task.lookup_rows(size, config.data.seed, held_out=held_out)))
+    else:
+        rows = read_rows(source, Reading(column_names(config.data), warn, "test" if held_out else "train"))
+    return to_problems(rows, config.data, warn)
 
 
-def load_splits(config: Config, train: Source | None, held_out: Source | None) -> tuple[list[Problem], list[Problem]]:
+def load_splits(
+    config: Config, train: Source | None, held_out: Source | None, warn: Warn
+) -> tuple[list[Problem], list[Problem]]:
     """The two sides, from the sources that Python passed, else from those in the settings."""
     train = config.data.train if train is None else train
     if held_out is None:
         held_out = config.data.eval or (train if isinstance(train, str) and train == lookup_task.NAME else None)
-    problems = load_problems(train, config)
+    problems = load_problems(train, config, warn)
     if not config.eval.size:
         return problems, []
     if held_out is None:
-        return split(problems, config.eval.size, config.data.seed)
-    others = load_problems(held_out, config, held_out=True)
-    chosen = random.Random(derive_seed("eval", config.data.seed)).sample(range(len(others)), len(others))
-    return problems, [others[index] for index in sorted(chosen[: config.eval.size])]
+        problems, others = split(problems, config.eval.size, config.data.seed)
+    else:
+        others = load_problems(held_out, config, warn, held_out=True)
+        chosen = random.Random(derive_seed("eval", config.data.seed)).sample(range(len(others)), len(others))
+        others = [others[index] for index in sorted(chosen[: config.eval.size])]
+    seen = set(map(_wording, others)).intersection(map(_wording, problems))
+    if shared := [problem for problem in others if _wording(problem) in seen]:
+        warn(
+            f"{len(shared)} of the {len(others)} held-out rows are also training rows ({shared[0].source} is one), so "
+            "held-out figures will flatter the model. Remove them from one side."
+        )
+    return problems, others
+
+
+def _wording(problem: Problem) -> str:
+    earlier = (content for role, content in problem.history if role != "system")
+    return " ".join(" ".join([*earlier, problem.context, problem.question]).casefold().split())
 
 
 def split(problems: Sequence[Problem], size: int, seed: int) -> tuple[list[Problem], list[Problem]]:
     """Hold out up to `size` rows, whatever their labels. Rows about one text stay together where they can."""
     budget = min(size, int(len(problems) * _LARGEST_HELD_OUT_SHARE))
     held: set[int] = set()
-    for keys in ([p.context or p.question for p in problems], [p.context + p.question for p in problems]):
+    for keys in ((p.context or _wording(p) for p in problems), map(_wording, problems)):
         units = defaultdict(list)
         for index, key in enumerate(keys):
             units[key].append(index)
@@ -79,5 +99,5 @@ def _shuffled(rows: int, seed: int, epoch: int) -> list[int]:
 def fingerprint(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     for problem in problems:
-        digest.update(json.dumps(dict(problem.row), default=str).encode())
+        digest.update(json.dumps([[str(name), cell] for name, cell in problem.row.items()], default=str).encode())
     return digest.hexdigest()[:16]

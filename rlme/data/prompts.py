@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rlme.codec import Codec
 from rlme.config import Config
-from rlme.core import Problem, Tokens, UserError
+from rlme.core import Problem, Tokens, Turn, UserError
 from rlme.data.leaks import leaks
+
+_SHORT = 1024
+_SLACK = 16  # bytes, for a BOS token and for control tokens that are broken up
+_MOST_BYTES_IN_A_TOKEN = 64  # on average
 
 
 @dataclass(frozen=True)
@@ -19,45 +24,71 @@ class Prompt:
     tokens: Tokens
 
 
-def build_prompts(problems: Sequence[Problem], config: Config, codec: Codec, *, held_out: bool = False) -> list[Prompt]:
-    if codec.is_encoder_decoder:
-        raise UserError(f"{codec.name} is an encoder-decoder model. It can be the --judge; --model needs a causal one.")
-    prompts = [
-        Prompt(problem, text, codec.encode_prompt(text))
-        for problem, text in zip(problems, _render(problems, config, codec, held_out), strict=True)
-    ]
-    room = codec.context_length - config.rollout.max_tokens
-    if room < 1:
-        raise UserError(
-            f"rollout.max_tokens is {config.rollout.max_tokens}, but {codec.name} reads only "
-            f"{codec.context_length} tokens in all. Lower rollout.max_tokens."
-        )
-    if unfit := [prompt for prompt in prompts if not 0 < len(prompt.tokens) <= room]:
-        others = f" ({len(unfit) - 1} more rows do not fit either)" if len(unfit) > 1 else ""
-        raise UserError(
-            f"{unfit[0].problem.source} makes a prompt of {len(unfit[0].tokens)} tokens, but {codec.name} has room "
-            f"for 1 to {room} beside a reply of {config.rollout.max_tokens}{others}. "
-            "Shorten or remove the row, or lower rollout.max_tokens."
-        )
-    return prompts
+class Prompts(Sequence[Prompt]):
+    """Each is tokenized when it is asked for, since a run may meet few of a million rows. All are checked at once."""
 
+    def __init__(self, problems: Sequence[Problem], config: Config, codec: Codec, *, held_out: bool = False) -> None:
+        if codec.is_encoder_decoder:
+            raise UserError(
+                f"{codec.name} is an encoder-decoder model. It can be the --judge; --model needs a causal one."
+            )
+        self.problems, self.config, self.codec = problems, config, codec
+        self._turns = _user_turns(problems, config)
+        if config.prompt.leak and problems:
+            leaked = leaks(problems, config.prompt.leak, held_out)
+            self._turns = [f"{turn}\n{leak}" for turn, leak in zip(self._turns, leaked, strict=True)]
+        self.longest = self._check_fit()  # in tokens; none is over twice that plus `_SHORT`
 
-def _render(problems: Sequence[Problem], config: Config, codec: Codec, held_out: bool) -> list[str]:
-    settings = config.prompt
-    system = "" if settings.system == "default" else settings.system
-    texts = []
-    turns = _user_turns(problems, config)
-    if settings.leak:
-        turns = [f"{turn}\n{leak}" for turn, leak in zip(turns, leaks(problems, settings.leak, held_out), strict=True)]
-    for turn in turns:
-        if settings.chat and codec.has_chat_template:
-            messages = [{"role": "system", "content": system}] if system else []
-            messages.append({"role": "user", "content": turn})
-            text = codec.chat(messages, default_system=settings.system == "default", thinking=settings.thinking)
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    def __getitem__(self, index: Any) -> Any:
+        text = self._text(index)
+        return Prompt(self.problems[index], text, self.codec.encode_prompt(text))
+
+    def _text(self, index: int) -> str:
+        settings, problem = self.config.prompt, self.problems[index]
+        turns = [*problem.history, Turn("user", self._turns[index])]
+        if settings.system not in ("", "default") and turns[0].role != "system":
+            turns.insert(0, Turn("system", settings.system))
+        if settings.chat and self.codec.has_chat_template:
+            messages = [turn._asdict() for turn in turns]
+            text = self.codec.chat(messages, default_system=settings.system == "default", thinking=settings.thinking)
         else:
-            text = f"{system}\n\n{turn}\n" if system else f"{turn}\n"
-        texts.append(text + settings.opening)
-    return texts
+            text = self.codec.defuse("\n\n".join(turn.content for turn in turns)) + "\n"
+        return text + (self.codec.defuse(problem.opening) or settings.opening)
+
+    def _check_fit(self) -> int:
+        """A token takes a byte or more, so only the largest rows need tokenizing."""
+        codec, reply = self.codec, self.config.rollout.max_tokens
+        if (room := codec.context_length - reply) < 1:
+            raise UserError(
+                f"rollout.max_tokens is {reply}, but {codec.name} reads only {codec.context_length} tokens in all. "
+                "Lower rollout.max_tokens."
+            )
+        frames: dict[tuple[str, ...], int] = {}  # what the chat template adds to each pattern of roles
+        sizes = []
+        for index, (problem, turn) in enumerate(zip(self.problems, self._turns, strict=True)):
+            size = len("".join([turn, problem.opening, *(content for _, content in problem.history)]).encode())
+            if (roles := tuple(role for role, _ in problem.history)) not in frames:
+                frames[roles] = (
+                    len(self._text(index).encode()) - size + len(self.config.prompt.opening.encode()) + _SLACK
+                )
+            sizes.append(size + frames[roles])
+        longest = 0
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            if longest and sizes[index] <= min(room, 2 * longest + _SHORT):
+                break
+            is_hopeless = sizes[index] > _MOST_BYTES_IN_A_TOKEN * codec.context_length
+            tokens = codec.context_length if is_hopeless else len(self[index].tokens)
+            if tokens > room:
+                raise UserError(
+                    f"{self.problems[index].source} makes a prompt of {'over ' * is_hopeless}{tokens} tokens, but "
+                    f"{codec.name} has room for {room} beside a reply of {reply}. Shorten or remove the row (it is "
+                    "the longest that does not fit), or lower rollout.max_tokens."
+                )
+            longest = max(longest, tokens)
+        return longest
 
 
 def _user_turns(problems: Sequence[Problem], config: Config) -> list[str]:

@@ -1,112 +1,137 @@
-"""Reads rows from a file, the hub or Python, each with the place that it came from."""
+"""Reads rows from a file, a folder, the hub or Python, each with the place that it came from."""
 
-import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rlme.core import UserError, first_line
+from rlme.core.text import read_text
+from rlme.data.json_files import is_json_lines, read_json
+from rlme.data.rows import Reading, Row, check_row, numbered
+from rlme.data.tables import is_table, read_delimited, read_workbook
 
-Row = tuple[str, Mapping[str, Any]]
 Source = str | Path | Iterable[Mapping[str, Any]]
 
 _HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*)(?::(?P<split>.+))?)?")
-_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx"}
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
+_UNREAD_SUFFIXES = (".xls", ".ods", ".numbers", ".gz", ".zip", ".pkl", ".pickle", ".docx", ".pdf")
 
 
-def read_rows(source: Source, *, hub_split: str = "train") -> list[Row]:
+def read_rows(source: Source, reading: Reading) -> list[Row]:
     name = str(source) if isinstance(source, str | Path) else "the data"
-    rows = list(_open(str(source), hub_split) if isinstance(source, str | Path) else _numbered(name, source))
+    rows = list(
+        _open(name, reading) if isinstance(source, str | Path) else numbered(name, _from_python(source, reading))
+    )
     if not rows:
         raise UserError(f"There are no rows in {name}. Give at least one, with a `question`.")
     for place, row in rows:
-        if not isinstance(row, Mapping):
-            raise UserError(f'{place} is not an object with columns. Write each row like {{"question": "..."}}.')
+        check_row(place, row)
     return rows
 
 
-def _open(source: str, hub_split: str) -> Iterator[Row]:
+def _open(source: str, reading: Reading) -> Iterator[Row]:
     path = Path(source).expanduser()
-    if path.is_file():
-        return _read_file(path)
-    if path.is_dir():
-        raise UserError(f"{source} is a folder. Name the JSONL or JSON file in it.")
+    if source.startswith("python:"):
+        raise UserError("This run's rows were given from Python. Pass them to rlme.train again.")
+    if os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
+        return numbered(source, _saved_dataset(path, reading))
+    if os.path.exists(path):  # noqa: PTH110
+        return _read_file(path, reading)
     on_hub = _HUB_NAME.fullmatch(source)
-    if not on_hub or path.suffix.lower() in _DATA_SUFFIXES or source.startswith("."):
+    is_file_name = path.suffix.lower() in _SUFFIXES + _UNREAD_SUFFIXES or source.startswith(".")
+    if not on_hub or is_file_name:
         raise UserError(f"There is no file {source}. Give a path, or a hub name as OWNER/NAME[:CONFIG[:SPLIT]].")
-    return _read_hub(on_hub["name"], on_hub["config"] or None, on_hub["split"] or hub_split)
+    return _read_hub(on_hub["name"], on_hub["config"] or None, on_hub["split"] or reading.split)
 
 
-def _numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise UserError(f"rlme does not read {suffix} files such as {path}. Save it as one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    if suffix in (".xlsx", ".xlsm"):
+        return read_workbook(path, reading)
+    text = read_text(path, reading.warn)
+    if suffix in (".jsonl", ".ndjson", ".json") or is_json_lines(text):
+        return read_json(path, text)
+    if suffix != ".txt":
+        return read_delimited(path, text, reading)
+    if is_table(text, reading):
+        return read_delimited(path, text, reading, "\t")
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    return ((f"{path}, line {number}", {"question": line}) for number, line in lines if line)
 
 
-def _read_file(path: Path) -> Iterator[Row]:
-    if path.suffix.lower() in _DATA_SUFFIXES - {".jsonl", ".ndjson", ".json", ".txt"}:
-        raise UserError(f"{path} is not JSONL or JSON, the formats that rlme reads. Save it as JSONL.")
+def _read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow import parquet
+
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Save it as UTF-8 text.") from None
-    try:
-        document = _parse_json(text)
-    except json.JSONDecodeError as error:
-        if text.lstrip().startswith(("[", "{\n", "{\r")):
-            raise UserError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}. Mend that line.") from None
-        return _json_lines(path, text)
-    if isinstance(document, dict) and isinstance(document.get("data"), list):
-        document = _squad_rows(path, document["data"]) if '"paragraphs"' in text else document["data"]
-    return _numbered(str(path), document if isinstance(document, list) else [document])
+        with parquet.ParquetFile(path) as file:
+            yield from numbered(str(path), (row for batch in file.iter_batches() for row in batch.to_pylist()))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"{path} cannot be read as Parquet ({first_line(error)}). Write it again.") from None
 
 
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise json.JSONDecodeError("nested too deeply", text, 0) from None
-
-
-def _json_lines(path: Path, text: str) -> Iterator[Row]:
-    # Not splitlines(): it also splits at separators that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                yield place, _parse_json(line)
-            except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{place} is not valid JSON: {error.msg}. Write one JSON object on each line."
-                ) from None
-
-
-def _squad_rows(path: Path, articles: list[Any]) -> list[dict[str, Any]]:
-    try:
-        return [
-            {"title": article.get("title", ""), "context": paragraph["context"], **question}
-            for article in articles
-            for paragraph in article["paragraphs"]
-            for question in paragraph["qas"]
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
+def _from_python(rows: Any, reading: Reading) -> Iterable[Any]:
+    if hasattr(rows, "iterrows"):  # pandas
+        records = rows.convert_dtypes().to_dict("records")  # so that 47 beside an empty cell is not 47.0
+        return ({name: _without_numpy(cell) for name, cell in row.items()} for row in records)
+    if hasattr(rows, "iter_rows"):  # polars
+        return rows.iter_rows(named=True)
+    if isinstance(rows, Mapping):
+        return _split_of(rows, "the data", reading)
+    if not isinstance(rows, Iterable):
         raise UserError(
-            f"{path} looks like SQuAD JSON but is incomplete ({first_line(error)}). "
-            "Each article needs `paragraphs`, each with `context` and `qas`."
-        ) from None
+            f"Data cannot be a {type(rows).__name__}. Give a path, a list of dicts, a DataFrame or a Dataset."
+        )
+    return ({"question": row} if isinstance(row, str) else row for row in rows)
 
 
-def _read_hub(name: str, config: str | None, split: str) -> Iterator[Row]:
+def _without_numpy(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cell, list):
+        return [_without_numpy(entry) for entry in cell]
+    return {key: _without_numpy(value) for key, value in cell.items()} if isinstance(cell, dict) else cell
+
+
+def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:
+    for split in (reading.split, *(["validation"] if reading.split == "test" else [])):
+        if split in splits:
+            return splits[split]
+    raise UserError(
+        f"There is no `{reading.split}` split in {name}, only {', '.join(map(str, splits))}. Give one split."
+    )
+
+
+def _quiet_datasets() -> Any:
     import datasets
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
+    return datasets
+
+
+def _saved_dataset(path: Path, reading: Reading) -> Any:
+    if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+        raise UserError(f"{path} is a folder, and not one that `datasets` saved. Name the file in it.")
     try:
-        dataset = datasets.load_dataset(name, config, split=split)
+        saved = _quiet_datasets().load_from_disk(str(path))
+    except Exception as error:  # as on the hub
+        raise UserError(f"{path} cannot be read as a saved dataset ({first_line(error)}). Save it again.") from None
+    return (_split_of(saved, str(path), reading) if isinstance(saved, Mapping) else saved).with_format(None)
+
+
+def _read_hub(name: str, config: str | None, split: str) -> Iterator[Row]:
+    try:
+        dataset = _quiet_datasets().load_dataset(name, config, split=split)
     except Exception as error:  # the hub client raises many unrelated types
         reason = " ".join(str(error).split())[:300]
         raise UserError(
             f"{name} is not a file, and loading it from the hub failed ({reason}). "
             "Give a path, or a hub name as OWNER/NAME[:CONFIG[:SPLIT]]."
         ) from None
-    return _numbered(name, dataset)
+    return numbered(name, dataset)

@@ -23,6 +23,10 @@ def settle(config: Config) -> tuple[Config, str]:
     engine, reason = config.rollout.engine, "as asked"
     if "vllm" in (engine, config.judging.engine) and not has_vllm:
         raise UserError("vLLM is not installed. Install rlme's `vllm` extra, or choose the transformers engine.")
+    if config.cluster.gpus != "auto" and config.cluster.gpus > len(gpu_names()):
+        raise UserError(
+            f"cluster.gpus is {config.cluster.gpus}, but this machine has {len(gpu_names())}. Lower it, or drop it."
+        )
     if engine == "auto":
         engine = "vllm" if has_vllm and has_gpu else "transformers"
         reason = "vLLM is not installed" if not has_vllm else "there is a GPU" if has_gpu else "there is no GPU"

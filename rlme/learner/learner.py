@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from rlme.core import RlmeError, Trajectory, Weights
 from rlme.learner.losses import kl_estimate, token_losses, token_weights
 from rlme.learner.policy import Policy
 from rlme.models.logprobs import Pair
+from rlme.runs.checkpoints import damaged
 
 _STATE_FILE = "learner.safetensors"
 
@@ -121,7 +123,11 @@ class Learner:
 
     @torch.no_grad()
     def load_state(self, folder: str) -> None:
-        for key, tensor in load_file(Path(folder, _STATE_FILE)).items():
+        try:
+            tensors = load_file(Path(folder, _STATE_FILE))
+        except (OSError, SafetensorError) as error:
+            raise damaged(folder, error) from None
+        for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
             parameter = self.policy.parameters[name]
             if kind == "weight":

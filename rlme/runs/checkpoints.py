@@ -1,21 +1,30 @@
 """A run's checkpoints: written whole or not at all, and pruned only afterwards."""
 
 import json
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlme.runs.writer import replace_folder
+from rlme.core import UserError, first_line
+from rlme.runs.writer import remove_folder, replace_folder
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((run / "checkpoints").glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
+    steps = {path: path.name.removeprefix("step-") for path in (run / "checkpoints").glob("step-*")}
+    return sorted((path for path, step in steps.items() if step.isdecimal()), key=lambda path: int(steps[path]))
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    return json.loads((checkpoint / "state.json").read_text("utf-8"))
+    try:
+        state = json.loads((checkpoint / "state.json").read_text("utf-8"))
+        return {key: state[key] for key in ("step", "logs", "rewards", "stopping")}
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise damaged(checkpoint, error) from None
+
+
+def damaged(checkpoint: str | Path, error: Exception) -> UserError:
+    return UserError(f"{checkpoint} is damaged ({first_line(error)}). Remove it, to go on from the checkpoint before.")
 
 
 def save_checkpoint(run: Path, state: Mapping[str, Any], save_learner: Callable[[str], None], keep: int) -> None:
@@ -23,6 +32,7 @@ def save_checkpoint(run: Path, state: Mapping[str, Any], save_learner: Callable[
         save_learner(str(folder))
         (folder / "state.json").write_text(json.dumps(state), encoding="utf-8")
 
-    replace_folder(run / "checkpoints" / f"step-{state['step']:06d}", fill)
+    if not (path := run / "checkpoints" / f"step-{state['step']:06d}").exists():
+        replace_folder(path, fill)
     for old in list_checkpoints(run)[:-keep]:
-        shutil.rmtree(old)
+        remove_folder(old)

@@ -1,5 +1,6 @@
 """What the user sees during a run: a live bar on a terminal, plain lines elsewhere."""
 
+import re
 import shlex
 from collections import deque
 from collections.abc import Mapping
@@ -27,7 +28,8 @@ class Display:
         self.status = ""
 
     def say(self, message: str, style: str = "") -> None:
-        self.console.print(message, style=style)
+        # Names and errors may quote anyone's text, which must not steer the terminal.
+        self.console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", message), style=style)
 
     def table(self, rows: Mapping[str, str]) -> None:
         for topic, text in rows.items():

@@ -16,7 +16,10 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         if not (self.path / "run.json").is_file():
-            raise UserError(f"{path} is not a run folder: it has no run.json. Give the folder that `rlme train` made.")
+            raise UserError(
+                f"{path} is not a run folder: it has no run.json. Give the folder that `rlme train` made; "
+                "a run that ended before it made one must start anew."
+            )
         if (version := self.info.get("format_version")) != FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, and this rlme reads format {FORMAT_VERSION}. Upgrade rlme.")
 

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from rlme.core import UserError
+from rlme.core.resources import is_full_disk
 from rlme.runs.folder import Run
 
 _METHODS = {
@@ -79,6 +80,8 @@ def plot_runs(runs: Sequence[Run], out: Path) -> Path:
         figure.savefig(draft, dpi=130)
         draft.replace(out)
     except OSError as error:
+        if is_full_disk(error):
+            raise
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     return out
 

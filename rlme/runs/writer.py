@@ -1,10 +1,13 @@
 """Writes a run folder."""
 
+import fcntl
 import json
 import os
+import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,10 @@ LOGS = ("metrics", "eval", "rollouts", "eval_rollouts", "alarms")
 def check_new_folder(path: Path) -> None:
     """Refuse, before any work, a folder that holds something or cannot be made."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} exists and is not an empty folder; rlme overwrites nothing. Choose another --out.")
+        other_way = f", or go on with --resume {shlex.quote(str(path))}" if (path / "run.json").exists() else ""
+        raise UserError(
+            f"{path} exists and is not an empty folder; rlme overwrites nothing. Choose another --out{other_way}."
+        )
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"Cannot make {path}: {nearest} is not a folder that you can write to. Choose another --out.")
@@ -37,25 +43,70 @@ def replace_folder(path: Path, fill: Callable[[Path], None]) -> None:
     draft.mkdir(parents=True)
     try:
         fill(draft)
-        shutil.rmtree(path, ignore_errors=True)
+        _flush([*draft.rglob("*"), draft])
+        remove_folder(path)
         draft.rename(path)
+        _flush([path.parent])
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def remove_folder(path: Path) -> None:
+    """Under another name too, so that it is never there half removed."""
+    if path.exists():
+        doomed = path.with_name(f".{path.name}.old.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def _flush(paths: Iterable[Path]) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """The lock is the kernel's, so it ends with its process however that ends."""
+    path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is training in {path}. Let it finish, or stop it first.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+    finally:
+        os.close(descriptor)
+
+
 class RunWriter:
     def __init__(self, path: Path, config: str, info: Mapping[str, Any]) -> None:
-        self.path = path.resolve()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.info = {"format_version": FORMAT_VERSION, **info}
+        self.path, self.info = path.resolve(), {"format_version": FORMAT_VERSION, **info}
+        logs = [self.path / f"{log}.jsonl" for log in LOGS]
+        if links := [
+            own for own in (*logs, self.path / "checkpoints", *self.path.glob(".*.partial")) if own.is_symlink()
+        ]:
+            raise UserError(
+                f"{links[0]} is a link, and a run writes only inside its folder. Put the file itself there."
+            )
+        for leftover in [*self.path.glob(".*.partial/"), *self.path.glob("checkpoints/.*.partial/")]:
+            shutil.rmtree(leftover)
         self._replace("config.toml", config)
-        self.set_status("running")
+        self.note(status="running")
         self.run = Run(path)
-        for log in LOGS:
-            (self.path / f"{log}.jsonl").touch()
+        for log in logs:
+            log.touch()
 
-    def set_status(self, status: str, **details: Any) -> None:
-        self._replace("run.json", json.dumps({**self.info, "status": status, **details}, indent=2) + "\n")
+    def note(self, **facts: Any) -> None:
+        """Add to run.json."""
+        self.info |= facts
+        self._replace("run.json", json.dumps(self.info, indent=2) + "\n")
 
     def append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
@@ -64,12 +115,20 @@ class RunWriter:
     def log_sizes(self) -> dict[str, int]:
         return {log: (self.path / f"{log}.jsonl").stat().st_size for log in LOGS}
 
+    def flush_logs(self) -> None:
+        _flush(self.path / f"{log}.jsonl" for log in LOGS)
+
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, since those steps run again."""
+        if short := [log for log, size in self.log_sizes().items() if size < sizes.get(log, 0)]:
+            raise UserError(
+                f"{self.path / short[0]}.jsonl has lost lines since the last checkpoint. Restore it from a copy."
+            )
         for log in LOGS:
             os.truncate(self.path / f"{log}.jsonl", sizes.get(log, 0))
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.partial"
         draft.write_text(text, encoding="utf-8")
+        _flush([draft])
         draft.replace(self.path / name)

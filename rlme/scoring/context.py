@@ -140,7 +140,7 @@ class RewardContext:
                 raise UserError(f"Cannot make the reward {name}: {error}. Options go under rewards.{name}.") from None
         if inspect.isclass(target) or not callable(target):
             raise UserError(f"{name} is not a reward. Give a function, or a subclass of rlme.Reward.")
-        return lift(name, target, options, self.config.steps)
+        return lift(name, target, options, self.config)
 
 
 def find_reward(name: str, config: Config) -> Any:

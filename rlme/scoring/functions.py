@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from rlme.config import Config
 from rlme.core import Context, Group, Reward, RlmeError, Sample, Score, UserError, first_line
 from rlme.scoring.registry import check_options
 
@@ -24,14 +25,17 @@ class Failure(Score):
     reason: str = ""
 
 
-def lift(name: str, function: Callable[..., Any], options: Mapping[str, Any], steps: int) -> Reward:
-    if {"completions", "completion_ids", "prompts"} & inspect.signature(function).parameters.keys():
-        return TrlReward(name, function, options, steps)
-    return SampleReward(name, function, options)
+def lift(name: str, function: Callable[..., Any], options: Mapping[str, Any], config: Config) -> Reward:
+    takes_batch = {"completions", "completion_ids", "prompts"} & inspect.signature(function).parameters.keys()
+    reward = TrlReward(name, function, options, config.steps) if takes_batch else SampleReward(name, function, options)
+    reward.name, reward.timeout = name, config.cluster.timeout
+    return reward
 
 
 class _FunctionReward(Reward):
     labels = "optional"
+    name: str
+    timeout: float
     _loop: asyncio.AbstractEventLoop | None = None
 
     def _wait_for(self, results: list[Any]) -> list[Any]:
@@ -50,7 +54,13 @@ class _FunctionReward(Reward):
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             self._thread.start()
-        return asyncio.run_coroutine_threadsafe(finish_all(), self._loop).result()
+        try:
+            return asyncio.run_coroutine_threadsafe(finish_all(), self._loop).result(self.timeout)
+        except TimeoutError:
+            raise RlmeError(
+                f"The reward {self.name} did not finish scoring within {self.timeout:g} seconds. If it is slow and "
+                "not stuck, raise cluster.timeout."
+            ) from None
 
     def close(self) -> None:
         if self._loop:
@@ -101,7 +111,7 @@ class TrlReward(_FunctionReward):
         self.conversational: bool | None = options.pop("conversational", None)
         if not isinstance(self.conversational, bool | None):
             raise UserError(f"rewards.{name}.conversational cannot be {self.conversational!r}. Give true or false.")
-        self.name, self.function, self.options = name, function, check_options(name, function, options)
+        self.function, self.options = function, check_options(name, function, options)
         self.parameters = inspect.signature(function).parameters
         self.takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self.parameters.values())
         self.form, self.steps, self.batches = _FORMS[self.conversational], steps, 0
@@ -111,6 +121,8 @@ class TrlReward(_FunctionReward):
 
     def start(self, context: Context) -> None:
         problems = [problem for _, problem in context.problems]
+        if self.conversational is None and any(isinstance(problem.row.get("prompt"), list) for problem in problems):
+            self.conversational, self.form = True, _FORMS[True]
         given = _FROM_TRL | self.options.keys() | _columns(problems).keys()
         for key, parameter in self.parameters.items():
             is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
@@ -145,8 +157,13 @@ class TrlReward(_FunctionReward):
         def form(role: str, text: str) -> Any:
             return [{"role": role, "content": text}] if conversational else text
 
+        def prompt(sample: Sample) -> Any:
+            if conversational and isinstance(messages := sample.row.get("prompt"), list):
+                return messages
+            return form("user", "\n".join(filter(None, (sample.context, sample.question))))
+
         arguments = _columns(samples) | {
-            "prompts": [form("user", "\n".join(filter(None, (s.context, s.question)))) for s in samples],
+            "prompts": [prompt(sample) for sample in samples],
             "completions": [form("assistant", sample.text) for sample in samples],
             "completion_ids": [list(sample.tokens) for sample in samples],
             "trainer_state": SimpleNamespace(global_step=self.batches, max_steps=self.steps),

@@ -8,10 +8,11 @@ from rlme.core import Problem, Sample
 
 
 def make_sample(problem: Problem, text: str, **details: Any) -> Sample:
+    earlier = [f"{role}: {content}" for role, content in problem.history if role != "system"]
     return Sample(
         text=text,
         question=problem.question,
-        context=problem.context,
+        context="\n".join([*earlier, problem.context]).strip("\n") if earlier else problem.context,
         answer=problem.answers[0] if problem.answers else None,
         answers=problem.answers,
         row=MappingProxyType(problem.row),

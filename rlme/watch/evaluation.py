@@ -22,7 +22,7 @@ class Evaluator:
 
     def evaluate(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The line for eval.jsonl, and a line for each reply."""
-        groups = [rollout.samples for rollout in self.sampler.greedy(self.held_out)]
+        groups = [rollout.samples for rollout in self.sampler.greedy(list(self.held_out))]
         verdicts = self.accuracy.score(groups)
         replies = [
             {"step": step, **reply_fields(sample, verdict)}

@@ -1,0 +1,78 @@
+"""What must be as it was for a run to go on."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rlme.api.plan import Plan
+from rlme.config import Config, general_config
+from rlme.core import UserError
+from rlme.data.dataset import fingerprint
+from rlme.runs.checkpoints import list_checkpoints, read_state
+from rlme.runs.folder import Run
+
+# These change no result beyond rounding. The data's place may change, since its fingerprint may not.
+MAY_CHANGE = (
+    "steps",
+    "checkpoint.",
+    "cluster.",
+    "data.train",
+    "data.eval",
+    "judging.concurrency",
+    "judging.key_variable",
+    "judging.retries",
+    "judging.timeout",
+    "learner.micro_batch_tokens",
+    "model.trust_remote_code",
+    "monitor.keep_best",
+    "monitor.stop",
+    "rollout.batch_tokens",
+    "rollout.gpu_memory",
+    "rollout.max_logprob_gap",
+    "rollout.workers",
+)
+
+
+def check_same_settings(earlier: Run, config: Config) -> None:
+    before, now = (dict(_flatten(own.model_dump())) for own in (general_config(earlier.config), config))
+    if changed := [key for key in before | now if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE)]:
+        listed = "; ".join(f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed)
+        raise UserError(f"A resumed run keeps its settings, but {listed}. Drop the change, or start a new run.")
+    checkpoints = list_checkpoints(earlier.path)
+    if checkpoints and (done := read_state(checkpoints[-1])["step"]) > config.steps:
+        raise UserError(f"This run has done {done} steps already. Give --steps of {done} or more.")
+
+
+def inputs_of(plan: Plan) -> dict[str, Any]:
+    """What the settings do not hold: the rows, and the options of rewards that Python passed as objects."""
+    return {
+        "data_fingerprint": fingerprint([*plan.prompts.problems, *plan.held_out.problems]),
+        "python_options": json.loads(json.dumps(plan.context.object_options, default=_plain)),
+    }
+
+
+def check_same_inputs(earlier: Run, plan: Plan) -> None:
+    before, now = earlier.info, inputs_of(plan)
+    if now["python_options"] != before.get("python_options"):
+        raise UserError(
+            f"A resumed run keeps its reward, whose options were {before.get('python_options')}. Pass those, "
+            "or start a new run."
+        )
+    if now["data_fingerprint"] != before.get("data_fingerprint"):
+        sources = " or ".join(filter(None, (plan.config.data.train, plan.config.data.eval)))
+        raise UserError(f"The data ({sources}) changed since this run began. Restore it, or start a new run.")
+
+
+def _plain(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if getattr(value, f.name) != f.default}
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and prefix + key != "reward":
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

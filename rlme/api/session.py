@@ -1,0 +1,154 @@
+"""One sitting of a run: from loading its models until it finishes, fails or is interrupted."""
+
+import os
+import platform
+import shlex
+import signal
+from collections import Counter
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from rlme.api.auditing import quick_audit
+from rlme.api.plan import Plan
+from rlme.api.resuming import inputs_of
+from rlme.api.saving import RunSaver
+from rlme.cluster.worker import LearnerLost
+from rlme.cluster.workers import Engines, RemoteLearner
+from rlme.config import to_toml
+from rlme.core import RlmeError, UserError, first_line
+from rlme.core.resources import explain_shortages
+from rlme.engines.choice import gpu_names
+from rlme.loop import run_steps
+from rlme.recorder import Recorder
+from rlme.runs.checkpoints import list_checkpoints
+from rlme.runs.display import Display
+from rlme.runs.folder import Run
+from rlme.runs.interrupts import Interrupts
+from rlme.runs.writer import RunWriter
+from rlme.sampler import Sampler
+from rlme.scoring.registry import FROM_PYTHON
+from rlme.watch.evaluation import Evaluator
+from rlme.watch.health import Health
+
+_PACKAGES = ("rlme", "torch", "transformers", "peft", "ray", "vllm", "math-verify")
+
+
+class Session:
+    def __init__(self, plan: Plan, path: Path, display: Display, earlier: Run | None) -> None:
+        self.plan, self.config, self.path, self.display = plan, plan.config, path, display
+        self.earlier = earlier.info if earlier else {}
+        self.interrupts = Interrupts(display.say)
+        kept = {key: value for key, value in self.earlier.items() if key == "audit"}
+        with explain_shortages("driver"):
+            self.writer = RunWriter(path, to_toml(self.config), self._info() | kept)
+
+    def run(self) -> Run:
+        try:
+            with self.interrupts.installed(), explain_shortages("driver"):
+                self.display.phase("load the models")
+                with self.plan.start() as (learner, engines):
+                    assert learner
+                    self._introduce(learner, engines)
+                    stopped = self._train(learner, engines)
+                self.writer.note(status="stopped" if stopped else "finished", warnings=self._warnings())
+                self.display.finish(self.writer.run, self.writer.run.plot())
+        except BaseException as error:
+            self._leave(error)
+            if self.interrupts.signal == signal.SIGTERM:
+                raise SystemExit(128 + signal.SIGTERM) from None
+            raise
+        return self.writer.run
+
+    def _introduce(self, learner: RemoteLearner, engines: Engines) -> None:
+        self.writer.note(shares_prefixes=learner.shares_prefixes())
+        if self.config.learner.share_prefixes and not self.writer.info["shares_prefixes"]:
+            self.display.say(
+                "This architecture cannot share a prompt between its replies, so it takes the slower path."
+            )
+        if "audit" not in self.writer.info:
+            self.writer.note(audit=quick_audit(self.plan, engines, self.display))
+
+    def _train(self, learner: RemoteLearner, engines: Engines) -> bool:
+        """Whether an alarm stopped it."""
+        saver, deaths = RunSaver(self.plan, learner, self.writer, self.interrupts), Counter[int]()
+        while True:
+            try:
+                if deaths:
+                    learner.worker.replace()
+                return self._from_last_checkpoint(learner, engines, saver)
+            except LearnerLost as error:
+                step = self._saved_step()
+                deaths[step] += 1
+                if deaths[step] > self.config.cluster.restarts or self.interrupts.signal:
+                    raise
+                self.display.warn(f"{str(error).partition('.')[0]}, and restarts from step {step}.")
+            except KeyboardInterrupt:
+                with suppress(RlmeError):  # the signal may have reached the learner too
+                    saver.checkpoint()
+                raise
+
+    def _from_last_checkpoint(self, learner: RemoteLearner, engines: Engines, saver: RunSaver) -> bool:
+        plan, display, state = self.plan, self.display, saver.restore()
+        sampler = Sampler(self.config, plan.codec, engines, plan.prompts)
+        health = Health(self.config, display.warn, lambda: plan.scorer.last_failure)
+        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors, display.warn)
+        recorder = Recorder(
+            self.config,
+            self.writer,
+            display,
+            health,
+            evaluator,
+            saver,
+            lambda: engines.sampling_seconds + learner.update_seconds,
+        )
+        # Resuming a run that has already stopped at its alarm means going past it.
+        recorder.should_stop = (
+            state["stopping"] and self.config.monitor.stop and self.earlier.get("status") != "stopped"
+        )
+        run_steps(self.config, state["step"], sampler, plan.scorer, learner, recorder)
+        saver.checkpoint()
+        saver.final()
+        return recorder.should_stop
+
+    def _leave(self, error: BaseException) -> None:
+        is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit) or bool(self.interrupts.signal)
+        if isinstance(error, UserError) and not self.earlier and not any(self.writer.log_sizes().values()):
+            # Nothing was done, so the same --out must work once the mistake is mended.
+            for file in self.path.iterdir():
+                file.unlink()
+            with suppress(OSError):
+                self.path.rmdir()
+            return
+        with suppress(OSError):
+            status = "interrupted" if is_interrupt else "failed"
+            self.writer.note(status=status, error=first_line(error), warnings=self._warnings())
+        if is_interrupt or self._saved_step():
+            self.display.say(f"Stopped. To go on from step {self._saved_step()}: {self._how_to_resume()}")
+
+    def _how_to_resume(self) -> str:
+        if FROM_PYTHON in to_toml(self.config):
+            return f"call rlme.train(resume={str(self.path)!r}), with the same rewards and rows"
+        consent = " --set model.trust_remote_code=true" if self.config.model.trust_remote_code else ""
+        return f"rlme train --resume {shlex.quote(str(self.path))}{consent}"
+
+    def _saved_step(self) -> int:
+        return max((int(path.name.removeprefix("step-")) for path in list_checkpoints(self.writer.path)), default=0)
+
+    def _warnings(self) -> list[str]:
+        return list(dict.fromkeys([*self.earlier.get("warnings", []), *self.display.warnings]))
+
+    def _info(self) -> dict[str, Any]:
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            with suppress(PackageNotFoundError):
+                versions[package] = version(package)
+        return {
+            "engine": self.config.rollout.engine,
+            "actors": [job.role for job in self.plan.jobs()] if self.config.cluster.ray else [],
+            "summary": self.plan.summary(),
+            **inputs_of(self.plan),
+            "versions": versions,
+            "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpu_names()},
+        }

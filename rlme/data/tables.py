@@ -1,0 +1,136 @@
+"""Reads CSV, TSV and xlsx. Every cell stays text, and the header is the row that names the columns we look for."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from rlme.core import UserError, first_line
+from rlme.data.rows import MOST_CHARACTERS, Reading, Row, plain_name, too_large
+
+Cells = tuple[str, list[str]]  # where a row is, and its cells
+
+_HEADER_WITHIN = 50  # rows that are not empty
+_NO_DELIMITER = "\x1f"
+
+
+def read_delimited(path: Path, text: str, reading: Reading, delimiters: str = ",;\t|") -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    heads = {delimiter: _head(text, delimiter) for delimiter in delimiters}
+    fits = {own: max((_fit(cells, reading) for cells in head), default=(0, 0)) for own, head in heads.items()}
+    delimiter = max(fits, key=fits.__getitem__)
+    # A spreadsheet of one column leaves its commas unquoted where its own separator is a semicolon.
+    if fits[delimiter][1] == 1 and not any(len(cells) > 1 and _fit(cells, reading)[0] for cells in heads[delimiter]):
+        delimiter = _NO_DELIMITER
+    try:
+        lines = list(_split(path, text, delimiter, csv.QUOTE_MINIMAL))
+    except UserError:
+        if delimiter not in ("\t", _NO_DELIMITER):
+            raise
+        lines = list(_split(path, text, delimiter, csv.QUOTE_NONE))  # many programs write tabs and quote nothing
+    return _rows(lines, reading)
+
+
+def is_table(text: str, reading: Reading) -> bool:
+    """Of a .txt file, which may instead hold a prompt on each line."""
+    head = [cells for cells in _head(text, "\t") if any(cells)]
+    is_named = any(_fit(cells, reading)[0] and (len(cells) > 1 or cells is head[0]) for cells in head)
+    return is_named or (len(head) > 1 and all(sum(map(bool, cells)) > 1 for cells in head))
+
+
+def read_workbook(path: Path, reading: Reading) -> Iterator[Row]:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = {
+                sheet.title: _sheet_cells(path, sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"
+            }
+    except Exception as error:  # a damaged archive or its XML raises many unrelated types
+        raise UserError(f"{path} cannot be read as xlsx ({first_line(error)}). Save it again, or as CSV.") from None
+    fitting = [
+        name for name, own in sheets.items() if any(_fit(cells, reading)[0] for _, cells in own[:_HEADER_WITHIN])
+    ]
+    if len(fitting) > 1:
+        reading.warn(f"Of the sheets in {path}, only {fitting[0]} is read, and not {', '.join(fitting[1:])}.")
+    return _rows(sheets[fitting[0]] if fitting else next(iter(sheets.values()), []), reading)
+
+
+def _sheet_cells(path: Path, sheet: Any) -> list[Cells]:
+    sheet.reset_dimensions()  # some programs state them wrongly
+    rows = ((number, [_shown(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), 1))
+    return [(f"{path}, sheet {sheet.title}, row {number}", cells) for number, cells in rows if any(cells)]
+
+
+def _shown(cell: Any) -> str:
+    """As near to what was typed as the sheet still knows."""
+    value, form = cell.value, cell.number_format or ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime):
+        return str(value.date() if value.time() == time() else value)
+    if isinstance(value, int | float):
+        if form.endswith("%"):
+            return f"{100 * value:.14g}%"
+        padded = re.fullmatch(r"(0+)(?:\.(0+))?", form)
+        if padded and round(value, places := len(padded[2] or "")) == value:
+            return f"{value:0{len(form)}.{places}f}"
+        return str(value) if isinstance(value, int) else f"{value:.15g}"
+    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
+
+
+def _head(text: str, delimiter: str) -> list[list[str]]:
+    """Line by line, so that a stray quote in a title cannot swallow the header."""
+    lines = islice(filter(str.strip, io.StringIO(text[:MOST_CHARACTERS])), _HEADER_WITHIN)
+    return [
+        [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        for line in lines
+    ]
+
+
+def _fit(cells: Sequence[str], reading: Reading) -> tuple[int, int]:
+    """How much like a header a row is: by the names that it holds, then by its width."""
+    return sum(plain_name(cell[:200]) in reading.names for cell in cells), sum(bool(cell.strip()) for cell in cells)
+
+
+def _split(path: Path, text: str, delimiter: str, quoting: Any) -> Iterator[Cells]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    while True:
+        place = f"{path}, line {reader.line_num + 1}"
+        try:
+            yield place, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(place) from None
+            raise UserError(
+                f"{place} has a quote that does not close at its cell's end. Close it, and double any inside."
+            ) from None
+
+
+def _rows(lines: Iterable[Cells], reading: Reading) -> Iterator[Row]:
+    stripped = ((place, [cell.strip() for cell in cells]) for place, cells in lines)
+    filled = (line for line in stripped if any(line[1]))
+    if not (head := list(islice(filled, _HEADER_WITHIN))):
+        return
+    fits = [_fit(cells, reading) for _, cells in head]
+    most_names = max(fits)[0]
+    start = next(index for index, fit in enumerate(fits) if (fit[0] == most_names if most_names else fit == max(fits)))
+    header_place, header = head[start]
+    names = [name or f"column {number}" for number, name in enumerate(header, 1)]
+    if twice := [name for name in names if names.count(name) > 1 and plain_name(name) in reading.names]:
+        raise UserError(f"{header_place} has two columns called `{twice[0]}`. Rename or remove one.")
+    for place, cells in chain(head[start + 1 :], filled):
+        if any(cells[len(names) :]) and not place.rpartition(", ")[2].startswith("row"):  # a sheet may have side notes
+            raise UserError(
+                f"{place} has {len(cells)} cells, but the header has {len(names)}. Put quotes around a cell that "
+                "holds the separator."
+            )
+        if cells != header:
+            yield place, dict(zip(names, cells + [""] * len(names), strict=False))

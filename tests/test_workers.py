@@ -1,0 +1,129 @@
+"""Real Ray, with workers and drivers that die."""
+
+import ipaddress
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import assert_same_run, config_for, launch, tiny_flags, wait_for
+
+import rlme
+from rlme.cluster import workers
+from rlme.cluster.worker import Worker
+from rlme.config.schema import ClusterConfig
+from rlme.learner.learner import Learner
+
+SPY = """
+import os, sys
+def spy(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.bind", "socket.getaddrinfo"):
+        address = arguments if event == "socket.getaddrinfo" else arguments[1]
+        if isinstance(address, tuple):
+            with open(os.environ["ADDRESS_LOG"], "a") as log:
+                print(address[0], file=log)
+sys.addaudithook(spy)
+"""
+
+
+def survivors(processes):
+    """An orphan stays a zombie where nothing reaps it, as in a container."""
+    deadline = time.monotonic() + 30
+    while True:
+        alive = []
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                alive += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+        if not alive or time.monotonic() > deadline:
+            return alive
+        time.sleep(0.2)
+
+
+def test_killed_workers_are_replaced_and_the_run_is_the_same(train, tiny, monkeypatch):
+    arguments = {"settings": {"checkpoint.every": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 4}
+    whole, call = train(**arguments), Worker.call
+    # Each dies at this call of a method: the rollout worker once in a sync, and once with trained weights to get back.
+    countdown = {("rollout", "load"): 2, ("rollout", "generate"): 5, ("judge", "score"): 4, ("learner", "update"): 4}
+
+    def killing(self, method, *given):
+        if (key := (self.job.role, method)) in countdown:
+            countdown[key] -= 1
+            if countdown[key] == 0:
+                os.kill(self.pid, signal.SIGKILL)
+        return call(self, method, *given)
+
+    monkeypatch.setattr(Worker, "call", killing)
+    broken = train(**arguments, ray=True)
+    assert_same_run(whole, broken)
+    assert {warning for warning in broken.info["warnings"] if "died" in warning} == {
+        "The rollout worker 1 died during the weight sync, and is being replaced.",
+        "The rollout worker 1 died during sampling, and is being replaced.",
+        "The judge worker 1 died during judging, and is being replaced.",
+        "The learner died during the update, and restarts from step 2.",
+    }
+
+
+def test_a_stuck_or_lost_worker_ends_the_wait_with_its_name_and_its_phase(tiny):
+    config = config_for(tiny(), {"rollout.engine": "transformers"})
+    weights = Learner(config).weights()
+    with workers.start_workers(workers.rollout_jobs(config, 99), ClusterConfig(), print) as (worker,):
+        worker.limits = ClusterConfig(timeout=1, restarts=0)
+        os.kill(worker.pid, signal.SIGSTOP)
+        with pytest.raises(rlme.RlmeError, match="rollout worker 1 did not finish the weight sync within 1 seconds"):
+            worker.call("load", weights)()
+        worker.limits = ClusterConfig(timeout=60, restarts=0)
+        os.kill(worker.pid, signal.SIGKILL)
+        with pytest.raises(rlme.RlmeError, match="rollout worker 1 died during the weight sync"):
+            worker.call("load", weights)()
+
+
+def test_gpus_that_do_not_exist_are_refused_at_once(train, no_weights):
+    with pytest.raises(rlme.UserError, match=r"cluster.gpus is 99, but this machine has \d+"):
+        train({"cluster.gpus": 99})
+
+
+def test_a_driver_keeps_to_loopback_leaves_no_process_and_resumes_after_each_signal(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SPY)
+    log, folder, addresses = tmp_path / "addresses", tmp_path / "my rün", set()
+    spied = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]), "ADDRESS_LOG": str(log)}
+    flags = [*tiny_flags(tiny()), "--steps", 9999, "--set", "checkpoint.every=0", "--out", folder]
+    for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)):
+        process = launch(*flags, **spied)
+        wait_for(process, "step ")
+        family = process.children(recursive=True)
+        for connection in (own for member in [process, *family] for own in member.net_connections()):
+            addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # Ctrl-C goes to the whole group
+        output = process.communicate(timeout=60)[0]
+        assert (process.returncode, survivors(family)) == (status, [])
+        if number != signal.SIGKILL:
+            done = len(rlme.Run(folder).metrics)
+            assert output.endswith(f"Stopped. To go on from step {done}: rlme train --resume '{folder}'\n")
+        flags = ["--resume", folder]
+    assert [line["step"] for line in rlme.Run(folder).metrics] == list(range(1, done + 1))
+    found = [ipaddress.ip_address(own) for own in (addresses | set(log.read_text().splitlines())) - {"localhost"}]
+    assert found and [own for own in found if not (getattr(own, "ipv4_mapped", None) or own).is_loopback] == []
+
+
+@pytest.mark.slow
+def test_disk_and_memory_stay_flat_over_500_steps(train, tmp_path):
+    readings, calls = {}, []
+
+    def watch(sample):
+        calls.append(None)
+        if len(calls) in (8 * 100, 8 * 500):
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            rays = [part for member in family for part in member.cmdline() if part.startswith("--temp_dir=")]
+            folders = [tmp_path, Path(rays[0].partition("=")[2])]
+            files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+            disk = sum(path.stat().st_size for path in files if path.suffix not in (".jsonl", ".png"))
+            readings[len(calls) // 8] = sum(member.memory_info().rss for member in family) / 1e6, disk / 1e6
+        return len(sample.text) / 20
+
+    # Each version of these weights is 0.4 MB, and each checkpoint 1.3 MB.
+    train({"model.lora_rank": 0, "learner.learning_rate": 1e-4}, reward=watch, steps=500, ray=True)
+    print(f"memory and disk in MB, by step: {readings}")
+    assert readings[500][0] - readings[100][0] < 80 and readings[500][1] - readings[100][1] < 5
