@@ -23,7 +23,8 @@ from rlme.engines.choice import gpu_names
 
 _TRL_CHOICES = Path("runs/bench-trl-settings.json")
 _VLLM_PYTHON = Path(".venv-vllm/bin/python")
-_PARTS = ("small", *work.FIXED_SIZES, "sampling", "judging", "help", "growth", "whole")
+_FIRST_STEPS = 4
+_PARTS = ("small", *work.FIXED_SIZES, "sampling", "judging", "help", "growth")
 
 
 def spread(values: Iterable[float], form: str = ".1f") -> str:
@@ -32,8 +33,8 @@ def spread(values: Iterable[float], form: str = ".1f") -> str:
 
 
 class Bench:
-    def __init__(self, folder: Path, repeats: int) -> None:
-        self.folder, self.repeats = folder, repeats
+    def __init__(self, folder: Path, repeats: int, small_steps: int) -> None:
+        self.folder, self.repeats, self.small_steps = folder, repeats, small_steps
         self.vllm_python = str(_VLLM_PYTHON.absolute()) if _VLLM_PYTHON.exists() and not gpu_names() else sys.executable
 
     def run(self, part: str) -> Iterator[str]:
@@ -42,14 +43,15 @@ class Bench:
         return self.steps(part) if part in ("small", *work.FIXED_SIZES) else getattr(self, part)()
 
     def settings(self, name: str) -> work.Settings:
-        return work.small(4) if name == "small" else work.fixed(name, self.folder)
+        return work.small(self.small_steps) if name == "small" else work.fixed(name, self.folder)
 
     def trl_choice(self, name: str) -> dict[str, Any]:
         """TRL's fastest sampler and micro-batch for this work, found once on each machine."""
         known = json.loads(_TRL_CHOICES.read_text()) if _TRL_CHOICES.exists() else {}
         if name not in known:
-            settings, samplers, failures = self.settings(name), {}, {}
-            for sampler in ("generate", "continuous batching", "vLLM"):
+            settings, samplers = self.settings(name), {}
+            failures = {own: why for choice in known.values() for own, why in choice["tried"]["failed"].items()}
+            for sampler in [own for own in ("generate", "continuous batching", "vLLM") if own not in failures]:
                 try:
                     python = self.python_for(sampler)
                     samplers[sampler] = trial("bench.with_trl:time_sampling", settings, sampler, python=python)[
@@ -58,7 +60,7 @@ class Bench:
                 except TrialFailed as error:
                     failures[sampler] = [line for line in str(error).splitlines() if "Error" in line][-1:]
             group = work.config_of(settings).rollout.samples
-            sizes = [group // 2, group, 2 * group, *([4 * group] if gpu_names() else [2])]
+            sizes = [group // 2, group, 2 * group, *([4 * group] if gpu_names() else [])]
             updates = trial("bench.with_trl:time_micro_batches", settings, sizes)["seconds"]
             best = {
                 "sampler": min(samplers, key=samplers.__getitem__),
@@ -88,8 +90,8 @@ class Bench:
             rates.append(matrix_rate(work.config_of(settings)))
             runs["TRL"].append(self.trl(name, settings, out / "trl"))
             for phase, operations in with_rlme.needed_operations(settings, str(out)).items():
-                needed[phase] += operations
-        steps = {side: [step for run in own for step in run["steps"]] for side, own in runs.items()}
+                needed[phase] += operations[:_FIRST_STEPS]
+        steps = {side: [step for run in own for step in run["steps"][:_FIRST_STEPS]] for side, own in runs.items()}
         for side, own in runs.items():
             yield (
                 f"{side}: step {spread(step['seconds'] for step in steps[side])} s, "
@@ -107,14 +109,13 @@ class Bench:
             shares = [count / step[f"seconds/{phase}"] / median(rates) for count, step in pairs]
             yield f"rlme's {phase} phase: {spread(shares, '.0%')} of that rate"
         yield f"Ray, weight sync and logging: {sum(step['seconds/overhead'] for step in steps['rlme']) / sum(ours):.1%}"
-
-    def whole(self) -> Iterator[str]:
-        settings, out = work.small(40), self.folder / "whole"
-        ours, theirs = trial("bench.with_rlme:train", settings, str(out)), self.trl("small", settings, out / "trl")
-        for side, run, adapter in (("rlme", ours, out / "model"), ("TRL", theirs, out / "trl")):
-            accuracy = trial("bench.with_rlme:accuracy", settings, str(adapter))["accuracy"]
-            yield f"{side}: {run['wall']:.0f} s, peak {run['peak_gb']:.1f} GB, then held-out accuracy {accuracy:.3f}"
-        yield f"TRL's time over rlme's: {theirs['wall'] / ours['wall']:.2f}"
+        if settings["steps"] > _FIRST_STEPS:
+            for side, adapter in (("rlme", out / "model"), ("TRL", out / "trl")):
+                accuracy = trial("bench.with_rlme:accuracy", settings, str(adapter))["accuracy"]
+                wall = spread((run["wall"] for run in runs[side]), ".0f")
+                yield f"{side}, all {settings['steps']} steps with start-up: {wall} s, to held-out accuracy {accuracy:.3f}"
+            our_wall, their_wall = (median(run["wall"] for run in own) for own in runs.values())
+            yield f"TRL's whole time over rlme's: {their_wall / our_wall:.2f}"
 
     def sampling(self) -> Iterator[str]:
         for name in ("small", "long_replies"):
@@ -151,6 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; else all")
     parser.add_argument("--repeats", type=int, default=1, help="turns that each side takes at the first three parts")
+    parser.add_argument("--steps", type=int, default=40, help="of the small part; 4 leaves out the whole run")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(_PARTS):
         parser.error(f"there is no part called {unknown.pop()}; choose from {', '.join(_PARTS)}")
@@ -158,7 +160,7 @@ def main() -> None:
     hardware = ", ".join(gpu_names()) or f"{torch.get_num_threads()} threads on {platform.machine()}"
     print(f"{hardware}, {work.config_of({}).model.dtype}. Figures are medians (lowest to highest).")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), arguments.repeats)
+        bench = Bench(Path(folder), arguments.repeats, arguments.steps)
         for part in arguments.parts or _PARTS:
             print(f"\n{part}", flush=True)
             for line in bench.run(part):

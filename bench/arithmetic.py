@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -17,7 +18,7 @@ from rlme.models.tree import build_tree
 def matrix_rate(config: Config) -> float:
     """Operations a second, of the fastest product on offer, at 1,024 rows by the weights of the model's MLP."""
     model = AutoConfig.from_pretrained(config.model.name)
-    place = {"device": best_device(), "dtype": compute_dtype(config.model)}
+    place: dict[str, Any] = {"device": best_device(), "dtype": compute_dtype(config.model)}
     rows = torch.randn(1024, model.hidden_size, **place)
     weight = torch.randn(model.intermediate_size, model.hidden_size, **place)
     packed = prepacked(weight) if suits_onednn(weight) else weight

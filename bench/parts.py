@@ -14,7 +14,7 @@ from rlme.config import Config
 from rlme.core import Request, Sampling
 from rlme.models.loading import compute_dtype, load_model
 
-_REPEATS = 3
+_REPEATS = 2
 
 
 def sampling(settings: Settings, sampler: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from bench.work import Settings, config_of
 
 
 def train(settings: Settings, out: str) -> dict[str, Any]:
-    drawn, first_scored = [], []
+    drawn, first_scored = [], list[float]()
 
     def note(sample: rlme.Sample) -> None:
         first_scored[:] = first_scored or [time.time()]

@@ -30,7 +30,7 @@ def fixed(name: str, folder: Path) -> Settings:
     """Prompts of random words, replies that never stop and random rewards, so that nothing merges or is skipped."""
     prompt_tokens, reply_tokens = FIXED_SIZES[name]
     model = endless(config_of({}).model.name, folder / "endless")
-    sizes = {"steps": 3, "rollout.prompts": 4, "rollout.samples": 8, "rollout.max_tokens": reply_tokens}
+    sizes = {"steps": 2, "rollout.prompts": 4, "rollout.samples": 8, "rollout.max_tokens": reply_tokens}
     data = random_words(model, 12, prompt_tokens, folder / f"{name}.jsonl")
     plain = {"model.name": model, "data.train": data, "prompt.chat": False, "prompt.opening": ""}
     return _COMMON | sizes | plain | {"reward": "bench.work:chance"}

@@ -13,7 +13,7 @@ from .judge_prompt import Question
 
 @dataclass(eq=False)
 class Concise(Reward):
-    """The inner reward plus `weight * confidence * (1 - length / the group's longest)`.
+    """The inner reward plus `weight * confidence**2 * (shortest / length - shortest / longest)`, within each group.
 
     The confidence is the judge's P(yes) or a verifier's verdict, so a short wrong reply earns next to nothing and
     giving up does not pay. For a reward that states none, it is the reward itself, limited to between 0 and 1.
@@ -43,9 +43,10 @@ class Concise(Reward):
             return self._inner.score(groups)
         results = []
         for group, scores in zip(groups, self._inner.score(groups), strict=True):
-            longest = max(1, *(len(sample.text) for sample in group))
-            pairs = zip(group, scores, strict=True)
-            results.append([self._with_bonus(score, 1 - len(sample.text) / longest) for sample, score in pairs])
+            # Ratios, since beside one long ramble a bare answer and a whole sentence differ by next to nothing.
+            lengths = [len(sample.text) + 1 for sample in group]
+            brevities = [min(lengths) / length - min(lengths) / max(lengths) for length in lengths]
+            results.append([self._with_bonus(*pair) for pair in zip(scores, brevities, strict=True)])
         return results
 
     def _judge_of_length(self) -> Judge:
@@ -66,5 +67,5 @@ class Concise(Reward):
         if score is None or math.isnan(score.value):
             return score
         confidence = min(1.0, max(0.0, score.value if score.confidence is None else score.confidence))
-        bonus = self.weight * confidence * brevity
+        bonus = self.weight * confidence**2 * brevity
         return Score(score.value + bonus, {**score.parts, self._inner.name: score.value, "bonus": bonus}, confidence)

@@ -47,8 +47,10 @@ class Judge(Reward):
         questions = [CORRECTNESS if question is None else question for question in (*asked, *self.extra_questions)]
         if not questions:
             raise UserError("rewards.judge.question is an empty list. Give at least one question.")
+        shown = [self.sees or "reply"] * len(asked) + ["reply"] * len(self.extra_questions)
         self._prompts = [
-            JudgePrompt(question, self.template, self.yes, self.no, self.sees or "reply") for question in questions
+            JudgePrompt(question, self.template, self.yes, self.no, sees)
+            for question, sees in zip(questions, shown, strict=True)
         ]
         if self.anchor and not any(prompt.shows_answer for prompt in self._prompts):
             raise UserError("rewards.judge.anchor has no effect, since the template never shows {{ answer }}. Add it.")
@@ -67,6 +69,8 @@ class Judge(Reward):
         if self.anchor:
             shown += f" (and, for {self._anchors.share:.1%} of the rows, the reference)"
         questions = " and ".join(f'"{prompt.question.text}"' for prompt in self._prompts)
+        if self.sees == "answer" and self.extra_questions:
+            questions += " (the extra ones about the whole reply)"
         return f"{'each of ' if len(names) > 1 else ''}{', '.join(names)} sees {shown} and is asked {questions}"
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:

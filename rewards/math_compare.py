@@ -37,13 +37,14 @@ _REWRITES = [
         (r"∅|\\varnothing|^\\?\{\s*\\?\}$", r"\\emptyset"),
         (r"∪", r"\\cup "),
         (r"(?:√|(?<!\\)sqrt)\s*(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}"),
+        (r"(\d) and a half\b", r"\1½"),
         (r"(\d*)½", r"\1\\frac{1}{2}"),
         (r"(\d*)¼", r"\1\\frac{1}{4}"),
         (r"(\d*)¾", r"\1\\frac{3}{4}"),
     ]
 ]
 _RAISED = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
-_CHOICE = re.compile(r"(?:\\text\{)?\(([A-E])\)\s*\}?\s*(\S.*)", re.DOTALL)
+_CHOICE = re.compile(r"(?:\\text\{)?\(?([A-E])\)\s*\}?\s*(\S.*)", re.DOTALL)
 _GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?: \d{3})+(?!/))(?!,?\d)")
 _LIST_SEPARATOR = re.compile(r",?\s*\b(?:and|or)\b|[,;]")
 _UNION = re.compile(r"\\cup\b|(?<=[)\]])\s*U\s*(?=[(\[])")
@@ -102,6 +103,9 @@ def _same(answer: str, reference: str, symbolic: Symbolic) -> bool:
     # Sympy would read a word as a product of letters, equal to its anagrams.
     if any(re.fullmatch(r"[^\W\d_]{3,}[^\d\\+^=]*|\(?[A-Z]\)?", side) for side in (answer, reference)):
         return _bare(answer).strip("()").casefold() == _bare(reference).strip("()").casefold()
+    # math-verify drops the words after a number, and these are no unit: "5 or more", "5 apples and 3 pears".
+    if (first or second) and re.match(r"[-\d.]+\s*\\text\{", reference if first else answer):
+        return False
     return symbolic(answer, reference)
 
 

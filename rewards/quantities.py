@@ -16,7 +16,8 @@ _QUANTITY = re.compile(
     (?P<rest>.*)""",
     re.VERBOSE | re.DOTALL,
 )
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
+_SCALES = {"hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7, "billion": 10**9}
+_SCALES["trillion"] = 10**12
 _UNIT_SPELLINGS = {
     "%": "percent pct",
     "$": "dollar usd",
@@ -63,7 +64,8 @@ _UNIT = rf"(?:square |cubic )?{_UNIT_NAME}(?:\^\{{?[23]\}}?|[²³]| squared| cub
 _UNIT_AFTER = re.compile(rf"(?:[}}$*]|\\\))* ?({_UNIT}(?:(?:/| per | an? ){_UNIT})?)", re.IGNORECASE)
 # After a number these change its meaning, so they are never taken for a unit.
 _NOT_UNITS = re.compile(
-    r"\b(?:pi|sqrt|sin|cos|tan|log|ln|i|not|no|maybe|plus|minus|less|more|factorial|wrong|incorrect)\b"
+    r"\b(?:pi|sqrt|sin|cos|tan|log|ln|i|not|no|maybe|plus|minus|less|more|factorial|wrong|incorrect"
+    r"|half|halves|thirds|fourths|fifths|tenths)\b"
 )
 _DIGITS_FOR_ROUNDING = 6
 
@@ -93,7 +95,7 @@ def read_quantity(text: str) -> Quantity | None:
 
 def with_its_unit(answer: str, text: str) -> str:
     """A bare number, with the currency or the known unit that stands beside its last mention in the text."""
-    start = text.rfind(answer)
+    start = max((found.start() for found in re.finditer(rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)", text)), default=-1)
     if start < 0 or not (quantity := read_quantity(answer)) or quantity.unit:
         return answer
     before, after = text[:start], text[start + len(answer) :][:100]
@@ -106,7 +108,10 @@ def with_its_unit(answer: str, text: str) -> str:
 def same_quantity(first: Quantity, second: Quantity) -> bool:
     """A unit on one side only is ignored, as is the rest of km/h or °C, and a percentage also equals its fraction."""
     units = (re.split("/|(?<=°)", side.unit) for side in (first, second))
-    if any(ours and theirs and ours != theirs for ours, theirs in zip(*units, strict=False)):
+    if any(
+        ours and theirs and ours != theirs and {ours, theirs} != {"£", "lb"}
+        for ours, theirs in zip(*units, strict=False)
+    ):
         return False
     if _same_number(first, second):
         return True

@@ -10,11 +10,16 @@ from rlme import Group, Reward, Sample, Score, final_answer
 
 
 def words(text: str) -> list[str]:
-    """In lower case, without punctuation or articles."""
-    kept = (c for c in text.casefold() if c not in string.punctuation and not unicodedata.category(c).startswith("P"))
-    found = "".join(kept).split()
+    """In lower case, without punctuation or articles. A number keeps its sign and its point."""
+    text = re.sub(r"\bA\b(?=\W+(?:(?:or|and) )?[B-E]\b)", "choice a", text)  # "A or B" is not B
+    parts = re.split(r"((?<!\w)-(?=\d)|(?<=\d)\.(?=\d))", text.casefold())
+    found = "".join(part if index % 2 else "".join(filter(_is_kept, part)) for index, part in enumerate(parts)).split()
     # The choice "A" is not an article.
     return [word for word in found if word not in ("a", "an", "the")] or found
+
+
+def _is_kept(character: str) -> bool:
+    return character not in string.punctuation and not unicodedata.category(character).startswith("P")
 
 
 def stated_answer(text: str) -> str:

@@ -80,7 +80,7 @@ def test_score_prints_a_line_for_each_row_in_order(cli, tmp_path):
     write_jsonl(tmp_path / "f.jsonl", [dict(zip(("question", "completion", "answer"), r, strict=True)) for r in rows])
     assert [line["reward"] for line in cli("score", "f.jsonl", "--reward", "verifiable").lines] == [1, 0, 1]
     concise = cli("score", "f.jsonl", "--reward", "concise", "--set", "rewards.concise.reward=verifiable")
-    assert [line["reward"] for line in concise.lines] == [1, 0, 1 + 0.5 * 7 / 8]
+    assert [line["reward"] for line in concise.lines] == pytest.approx([1, 0, 1 + 3 * (1 - 2 / 9)])
 
 
 def test_data_prints_the_prompts_that_training_sees(cli, train, tiny, rows, tmp_path):

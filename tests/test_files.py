@@ -250,3 +250,36 @@ def test_memory_grows_linearly_with_the_rows_and_few_are_tokenized(tmp_path, tin
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 12 * peaks[1] and len(encoded) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Prompt,,\nid,question,topic\n1,A?,x\n2,B?,y\n",
+        "Reference,EX-12\nquestion,topic\nA?,x\nB?,y\n",
+        "prompt,type,needs\nA?,chat,none\nB?,question,context\n",
+        ",prompt,type\n0,A?,chat\n1,B?,question\n",
+    ],
+)
+def test_neither_a_title_nor_a_row_of_data_is_taken_for_the_header(tmp_path, text):
+    assert [question for question, _ in pairs(saved(tmp_path, "a.csv", text))] == ["A?", "B?"]
+
+
+def test_lists_and_dicts_that_went_through_pandas(tmp_path):
+    pandas.DataFrame([{"prompt": [SYSTEM, USER], "reward_model": {"ground_truth": "4"}}]).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    frame = pandas.read_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv")
+    assert pairs(tmp_path / "a.csv") == pairs(frame.to_dict("records")) == [("2+2?", "4")]
+    assert pairs([{"question": "Q?", "answer": own} for own in (("4", "four"), "[1, 2]")]) == [
+        ("Q?", "4|four"),
+        ("Q?", "[1, 2]"),
+    ]
+
+
+def test_a_lone_quote_between_tabs_is_text_unless_the_file_uses_quotes(tmp_path):
+    warnings, rows = [], 'question\tanswer\n"Stop" means?\t3\n'
+    assert load(saved(tmp_path, "a.tsv", rows), warnings)[0].question == '"Stop" means?' and "line 2" in warnings[0]
+    with pytest.raises(UserError, match="line 2 has a quote"):
+        load(saved(tmp_path, "a.tsv", rows + '"Say ""hi"""\t4\n'))

@@ -163,3 +163,15 @@ def test_a_run_folder_of_format_1_opens_and_resumes(cli, tmp_path):
     expected = json.loads((tmp_path / "unbroken.json").read_text())
     assert [line["text"] for line in run.rollouts] == expected["texts"]
     assert [line["grad_norm"] for line in run.metrics] == pytest.approx(expected["grad_norms"], rel=1e-3)
+
+
+def test_a_state_that_json_would_change_is_refused(train):
+    class Counting(rlme.Reward):
+        def score(self, groups):
+            return [[0] * len(group) for group in groups]
+
+        def state(self):
+            return {1: 2}
+
+    with pytest.raises(rlme.UserError, match="state of the reward Counting would not survive"):
+        train(reward=Counting())

@@ -67,9 +67,9 @@ def test_a_length_bonus_does_not_reward_giving_up():
 def test_the_length_bonus_is_bounded_and_a_long_right_answer_beats_a_short_wrong_one():
     group = [sample(text, 7) for text in ("7", "It must be 7", "8", "")]
     with scorer_for(Concise("verifiable")) as scorer:
-        assert rewards_of(scorer, group) == pytest.approx([1 + 0.5 * 11 / 12, 1, 0, 0])
+        assert rewards_of(scorer, group) == pytest.approx([1 + 0.5 * (1 / 2 - 1 / 13), 1, 0, 0])
     with scorer_for(Concise(lambda sample: 100.0, weight=0.2)) as scorer:
-        assert rewards_of(scorer, group)[3] == pytest.approx(100.2)
+        assert rewards_of(scorer, group)[3] == pytest.approx(100 + 0.2 * 12 / 13)
 
 
 @pytest.mark.parametrize(

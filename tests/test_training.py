@@ -111,6 +111,19 @@ def test_the_python_example_of_a_wrapped_judge_beside_a_function(train):
     assert "frozen self sees the whole reply" in run.info["summary"]["reward"]
 
 
+MIXTURE = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+
+def test_a_mixture_of_experts_trains_only_what_its_engine_serves(train, tiny):
+    run = train(model=tiny("qwen2_moe", **MIXTURE), reward=letters, steps=3)
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-4 and run.metrics[0]["grad_norm"] > 0
+
+
 def test_ids_beyond_the_tokenizer_stop_nothing(train, tiny):
     drawn = []
     run = train(model=tiny(vocab_size=2000), reward=["judge", lambda sample: drawn.extend(sample.tokens)])

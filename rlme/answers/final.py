@@ -18,8 +18,9 @@ _NO_ANSWER = re.compile(
 _RESTATEMENT = r"(?:(?:it|that|the (?:\w+ )?answer)(?:'s|’s| is| should be| must be)|I meant?|make (?:it|that))"
 _LONE_NUMBER = rf"\$?{NUMBER}[.!]?\s*$"
 _RETRACTION = re.compile(
-    r"\b(?<!\bif )(?<!whether )(?:(?P<of_that>(?:that|this|which|it)(?: answer| result)?(?:'s|’s| is| was) "
-    r"(?:wrong|incorrect|not (?:right|correct)|a mistake))"
+    r"\b(?<!\bif )(?<!whether )(?<!n't think )(?<!not think )"
+    r"(?:(?P<of_that>(?:that|this|which|it)(?: answer| result)?(?:'s|’s| is| was) "
+    r"(?:wrong|incorrect|not (?:right|correct)|a mistake)(?! to ))"
     r"|I (?:made (?:a|an) (?:\w+ )?(?:mistake|error)|was wrong|mis(?:calculated|counted|read)"
     r"|retract|take (?:that|it) back)"
     r"|scratch that|my mistake|oops|correction:|wait[,.!]* no\b|no[,.!]* wait"
@@ -57,14 +58,18 @@ def final_answer(text: str, *, require_box: bool = False, in_words: bool = False
         clauses = [SENTENCE_END.split(_after(marker))[0] for marker in counted]
         if _NO_ANSWER.match(clauses[-1]) or (last[0] == "<answer>" and "</answer>" not in text[last.end() :]):
             return None
-        if stated_value(clauses[-1]):
+        # A bare "Answer:" before a sentence opens the working, and is no mark of its result.
+        opens_working = re.fullmatch(r"\W*answer\W*:", last[0], re.IGNORECASE) and re.match(
+            r"[A-Za-z]+ [a-z]", clauses[-1]
+        )
+        if stated_value(clauses[-1]) and not opens_working:
             return join([answer for clause in clauses if (answer := stated_value(clause))])
     return None if has_box else last_value(text)
 
 
 def reference_answer(reference: str) -> str:
     """The answer in a reference, which may be a worked solution that ends in `#### 18` or a box."""
-    if "####" in reference and not BOX.search(reference):
+    if re.search(r"####[^\n]*\Z", reference.rstrip()) and not BOX.search(reference):
         return reference.rpartition("####")[2].strip()
     return join([box.content for box in find_boxes(reference) if box.content]) or reference.strip()
 

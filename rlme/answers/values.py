@@ -11,14 +11,14 @@ _DIGITS = (
 )
 NUMBER = (
     rf"(?:(?<![\w)}}%])[-−–](?:\\?[$€£¥])?|±\s?)?(?:{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:[eE][-+−]?\d+| ?[×x*] ?10(?:\^\(?[-−]?\d+\)?(?!\.\d)|\^\{[-−]?\d+\}|⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+)|(?: \d+)?/\d+)?"
-    r"(?: ?\\?%| (?:thousand|million|billion|trillion)\b)?"
+    r"(?:[eE][-+−]?\d+| ?[×x*] ?10(?:\^\(?[-−]?\d+\)?(?!\.\d)|\^\{[-−]?\d+\}|⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+)|(?: \d+)?/\d+|:\d\d\b)?"
+    r"(?: ?\\?%| (?:thousand|lakh|million|crore|billion|trillion|and a half)\b)?"
 )
 _CURRENCY = r"(?:\\?[$€£¥₹])?"
 _VALUE = rf"(?:{NUMBER}|\\[dt]?frac(?:\d\d|\{{[^{{}}]*\}}\{{[^{{}}]*\}})|\d*\\sqrt\{{[^{{}}]*\}})"
 _DOUBT = r"(?:maybe|perhaps|possibly|(?:it|that|the answer) (?:could|might|may) (?:also |equally |instead )?be)"
 _ALTERNATIVE = rf"(?:(?:and/)?or\b(?:[\s,]+(?:{_DOUBT}|else|even|it is|is it))?|(?:(?:but|though|although) )?{_DOUBT})"
-_OR = rf"(?:\\\))?(?: [a-z]+)??[\s$*,.;(]*\b{_ALTERNATIVE}[\s$€£¥*,]*(?:\\\( ?)?(?:[a-z] ?= ?)?"
+_OR = rf"(?:\\\))?(?: [a-z]+)??[\s$*,.;?(]*\b{_ALTERNATIVE}[\s$€£¥*,]*(?:\\\( ?)?(?:[a-z] ?= ?)?"
 _OR_VALUE_AFTER = re.compile(rf"(?:{_OR}| to \$?(?={NUMBER}\W*$))({_VALUE})", re.IGNORECASE)
 _VALUE_OR_BEFORE = re.compile(
     rf"(?<![\w^{{}}/\\])({_VALUE}){_OR}$|(?:^|\b(?:is|be|somewhere) )between \$?({NUMBER}) and \$?$"
@@ -70,8 +70,10 @@ def stated_value(clause: str) -> str | None:
         return _result_of(clause)
     if (span := _MATH_SPAN.match(clause)) and re.match(r"[,;]? (?:as|because|since|which)\b", clause[span.end() :]):
         return _result_of(span[0])
+    if re.match(r"\(?[A-E]\) ", clause):
+        return clause
     opening = re.match(rf"{_CURRENCY}({NUMBER})(?=[\s*,;]|\.\s|$)", clause)
-    has_reason = opening and re.match(r"[^\d=]*\b(?:because|since)\b", clause[opening.end() :])
+    has_reason = opening and re.match(r"[^\d=]*(?:\bbecause|\bsince|, as)\b", clause[opening.end() :])
     if opening and (has_reason or ("=" not in clause and not _NOTATION.search(clause))):
         if listed := re.match(rf"{NUMBER}(?:(?:,| and|, and) {NUMBER})+(?!\d| [a-z])", clause):
             return listed[0]

@@ -10,11 +10,10 @@ from rlme.cluster.workers import serve_models
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
 from rlme.core import Sample, UserError
-from rlme.data.columns import cell_text, column_names, to_problems
+from rlme.data.columns import cell_text, reading_for, to_problems
 from rlme.data.dataset import load_problems
 from rlme.data.prompts import Prompts
 from rlme.data.readers import read_rows
-from rlme.data.rows import Reading
 from rlme.runs.display import Display
 from rlme.scoring.context import RewardContext
 from rlme.scoring.samples import make_sample
@@ -33,7 +32,7 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     config, display = resolve(flags), Display(stderr=True)
     for notice in notices(config):
         display.say(notice)
-    rows = read_rows(source, Reading(column_names(config.data) | {"completion"}, display.warn))
+    rows = read_rows(source, reading_for(config.data, display.warn, "train", "completion"))
     problems = to_problems(rows, config.data, display.warn, need_question=False)
     # Tokens need a model, which most rewards here do without.
     codec = Codec(config.model.name, config.model.trust_remote_code) if flags.values.get("model.name") else None

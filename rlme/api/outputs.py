@@ -7,6 +7,7 @@ from rlme.codec import Codec
 from rlme.config import Config, general_config
 from rlme.core import UserError
 from rlme.core.resources import explain_shortages
+from rlme.runs.display import Display
 from rlme.runs.folder import Run
 from rlme.runs.writer import check_new_folder, replace_folder
 
@@ -29,6 +30,10 @@ def export(folder: Path, out: Path, trust_remote_code: bool, best: bool) -> Conf
     if not any(saved.glob("adapter_model.safetensors" if config.model.lora_rank else "model*.safetensors")):
         raise UserError(f"{saved} holds no weights as safetensors, the only form that rlme opens. Restore it.")
     check_new_folder(out)
+    if not best and run.info.get("status") not in ("finished", "stopped"):
+        Display(stderr=True).warn(
+            f"{folder} has been resumed and not finished, so this is the model of its last finish."
+        )
     # Whether a model's code may run is this user's choice, not that of whoever made the run.
     source = {
         "name": config.model.name if config.model.lora_rank else str(saved),

@@ -22,7 +22,8 @@ class RunSaver:
     interrupts: Interrupts
 
     def __post_init__(self) -> None:
-        self._first = {"step": 0, "logs": {}, "rewards": deepcopy(self.plan.context.state()), "stopping": False}
+        rewards = deepcopy(self.plan.context.state())
+        self._first: dict[str, Any] = {"step": 0, "logs": {}, "rewards": rewards, "stopping": False}
         self._marked: dict[str, Any] | None = None  # the state that goes with the learner's weights, where one does
         self._saved: dict[str, Any] | None = None
 

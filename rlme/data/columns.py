@@ -6,8 +6,8 @@ from typing import Any
 from rlme.answers import reference_answer
 from rlme.config.schema import DataConfig
 from rlme.core import Problem, Turn, UserError, suggest
-from rlme.data.conversations import read_conversation
-from rlme.data.rows import Row, plain_name
+from rlme.data.conversations import read_conversation, structure_in
+from rlme.data.rows import Reading, Row, plain_name
 
 _WHOLE_CONVERSATIONS = ("messages", "conversations")  # their last reply is a reference, where a prompt's is an opening
 _USUAL_NAMES = {
@@ -17,13 +17,22 @@ _USUAL_NAMES = {
     "system": ("system", "system_prompt"),
 }
 # These give the answer away even where another column is taken as the answer.
-_LABEL_NAMES = {*_USUAL_NAMES["answer"], *_WHOLE_CONVERSATIONS, "plausible_answers", "extra_info"}
+_LABEL_NAMES = {
+    *_USUAL_NAMES["answer"],
+    *_WHOLE_CONVERSATIONS,
+    "plausible_answers",
+    "extra_info",
+    "output",
+    "completion",
+}
 _KEYS_OF_AN_ANSWER = ("text", "ground_truth", "target")  # SQuAD's and verl's
 
 
-def column_names(config: DataConfig) -> set[str]:
-    chosen = [plain_name(getattr(config, f"{role}_column")) for role in _USUAL_NAMES]
-    return {name for names in (*_USUAL_NAMES.values(), chosen) for name in names if name}
+def reading_for(config: DataConfig, warn: Callable[[str], None], split: str = "train", *also: str) -> Reading:
+    chosen = {role: plain_name(getattr(config, f"{role}_column")) for role in _USUAL_NAMES}
+    questions = {*([chosen["question"]] if chosen["question"] else _USUAL_NAMES["question"]), *also}
+    names = {name for own in (*_USUAL_NAMES.values(), chosen.values(), also) for name in own if name}
+    return Reading(names, questions, warn, split)
 
 
 def to_problems(
@@ -37,6 +46,10 @@ def to_problems(
         chosen = getattr(config, f"{role}_column")
         free = [name for name in names if chosen or not any(name in taken for taken in columns.values())]
         columns[role] = _find(role, chosen, free)
+        if role == "question" and not chosen:  # beside an instruction, `input` is the context
+            columns[role] = [name for name in columns[role] if plain_name(name) != "input"] or columns[role]
+        if "." in chosen and all(_cell(row, columns[role][0]) is None for _, row in rows):
+            raise UserError(f"data.{role}_column is {chosen!r}, but no row has that field. Check its spelling.")
         if both := next((own for layout in layouts if len(own := [n for n in columns[role] if n in layout]) > 1), None):
             warn(
                 f"Both `{both[0]}` and `{both[1]}` could be the {role}, and `{both[0]}` is used. To choose, pass "
@@ -102,6 +115,10 @@ def _cell(row: Any, name: str) -> Any:
 def cell_text(place: str, column: str | None, value: Any) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{place} has a {type(value).__name__} under `{column}`. Put plain text there.")
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if type(value) is float and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # a column of whole numbers with a gap is saved as floats
     text = "" if value is None or value != value else str(value)
     try:
         text.encode()
@@ -123,9 +140,7 @@ def _is_text(cell: Any, is_answer: bool) -> bool:
 def _find(role: str, chosen: str, names: list[str]) -> list[str]:
     """The columns that could play this role, the likeliest first."""
     if not chosen:
-        found = [name for usual in _USUAL_NAMES[role] for name in names if plain_name(name) == usual]
-        # Beside an instruction, `input` is the context.
-        return [name for name in found if plain_name(name) != "input"] or found
+        return [name for usual in _USUAL_NAMES[role] for name in names if plain_name(name) == usual]
     if chosen in names or chosen.partition(".")[0] in names:
         return [chosen]
     if found := [name for name in names if plain_name(name) == plain_name(chosen)]:
@@ -137,6 +152,7 @@ def _find(role: str, chosen: str, names: list[str]) -> list[str]:
 
 def _references(place: str, column: str | None, value: Any) -> tuple[str, ...]:
     """One reference, a list of accepted ones, or either inside a field."""
+    value = structure_in(value, ("['", '["', "[{", "{'", '{"'))
     if isinstance(value, dict) and (keys := [key for key in _KEYS_OF_AN_ANSWER if key in value]):
         return _references(place, column, value[keys[0]])
     if isinstance(value, list):

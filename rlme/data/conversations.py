@@ -1,5 +1,6 @@
 """Reads a prompt that is a list of messages, as in verl's and TRL's datasets."""
 
+import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,11 +11,21 @@ from rlme.core import Turn, UserError
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 
 
+def structure_in(cell: Any, openings: tuple[str, ...]) -> Any:
+    """A table holds a list or a dict as text, in JSON's spelling or in Python's."""
+    if isinstance(cell, str) and cell.startswith(openings):
+        for parse in (
+            json.loads,
+            lambda text: ast.literal_eval(text.replace("}\n {", "}, {")),
+        ):  # numpy omits the commas
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parsed if isinstance(parsed := parse(cell), list | dict) else cell
+    return cell
+
+
 def read_conversation(place: str, cell: Any) -> list[Turn] | None:
-    """None where the cell is not one. A table can hold one only as JSON."""
-    if isinstance(cell, str) and cell.startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
+    """None where the cell is not one."""
+    cell = structure_in(cell, ("[{",))
     if not (
         isinstance(cell, list)
         and cell

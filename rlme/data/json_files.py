@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlme.core import UserError, first_line
-from rlme.data.rows import MOST_CHARACTERS, Row, numbered, too_deep, too_large
+from rlme.data.rows import MOST_CHARACTERS, Reading, Row, numbered, plain_name, too_deep, too_large
 
 
 class _Written(float):
@@ -36,7 +36,7 @@ def is_json_lines(text: str) -> bool:
         return False
 
 
-def read_json(path: Path, text: str) -> Iterator[Row]:
+def read_json(path: Path, text: str, reading: Reading) -> Iterator[Row]:
     text = text.rstrip()
     is_one_document = re.match(r"\s*(?:\[|\{\s*\n|[^\n]*$)", text) or (
         path.suffix == ".json" and not is_json_lines(text)
@@ -50,7 +50,9 @@ def read_json(path: Path, text: str) -> Iterator[Row]:
         ]
         if len(lists) == 1 and "paragraphs" in lists[0][0]:
             document = _squad_rows(path, lists[0])
-        elif len(lists) == 1 and not {"role", "from", "text"} & lists[0][0].keys() and "question" not in document:
+        elif rows := [own for own in lists if reading.questions & set(map(plain_name, own[0]))]:
+            document = rows[0] if len(rows) == 1 else document.get(reading.split, document)
+        elif len(lists) == 1 and not reading.questions & set(map(plain_name, document)):
             document = lists[0]
     return numbered(str(path), document if isinstance(document, list) else [document])
 

@@ -9,7 +9,7 @@ from typing import Any
 from rlme.core import UserError, first_line
 from rlme.core.text import read_text
 from rlme.data.json_files import is_json_lines, read_json
-from rlme.data.rows import Reading, Row, check_row, numbered
+from rlme.data.rows import MOST_LEVELS, Reading, Row, check_row, numbered
 from rlme.data.tables import is_table, read_delimited, read_workbook
 
 Source = str | Path | Iterable[Mapping[str, Any]]
@@ -56,7 +56,7 @@ def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
         return read_workbook(path, reading)
     text = read_text(path, reading.warn)
     if suffix in (".jsonl", ".ndjson", ".json") or is_json_lines(text):
-        return read_json(path, text)
+        return read_json(path, text, reading)
     if suffix != ".txt":
         return read_delimited(path, text, reading)
     if is_table(text, reading):
@@ -78,8 +78,7 @@ def _read_parquet(path: Path) -> Iterator[Row]:
 
 def _from_python(rows: Any, reading: Reading) -> Iterable[Any]:
     if hasattr(rows, "iterrows"):  # pandas
-        records = rows.convert_dtypes().to_dict("records")  # so that 47 beside an empty cell is not 47.0
-        return ({name: _without_numpy(cell) for name, cell in row.items()} for row in records)
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     if hasattr(rows, "iter_rows"):  # polars
         return rows.iter_rows(named=True)
     if isinstance(rows, Mapping):
@@ -88,14 +87,16 @@ def _from_python(rows: Any, reading: Reading) -> Iterable[Any]:
         raise UserError(
             f"Data cannot be a {type(rows).__name__}. Give a path, a list of dicts, a DataFrame or a Dataset."
         )
-    return ({"question": row} if isinstance(row, str) else row for row in rows)
+    return ({"question": row} if isinstance(row, str) else _without_numpy(row) for row in rows)
 
 
-def _without_numpy(cell: Any) -> Any:
+def _without_numpy(cell: Any, levels: int = MOST_LEVELS) -> Any:
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
-    if isinstance(cell, list):
-        return [_without_numpy(entry) for entry in cell]
-    return {key: _without_numpy(value) for key, value in cell.items()} if isinstance(cell, dict) else cell
+    if levels and isinstance(cell, list | tuple):
+        return [_without_numpy(entry, levels - 1) for entry in cell]
+    if levels and isinstance(cell, dict):
+        return {key: _without_numpy(value, levels - 1) for key, value in cell.items()}
+    return cell
 
 
 def _split_of(splits: Mapping[str, Any], name: str, reading: Reading) -> Any:

@@ -15,6 +15,7 @@ MOST_LEVELS = 50
 @dataclass(frozen=True)
 class Reading:
     names: Set[str]  # the columns that are looked for, as `plain_name` spells them; they mark a table's header
+    questions: Set[str]  # those of them that can hold the question
     warn: Callable[[str], None]
     split: str = "train"  # of a dataset that has several
 

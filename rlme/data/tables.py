@@ -26,12 +26,22 @@ def read_delimited(path: Path, text: str, reading: Reading, delimiters: str = ",
     # A spreadsheet of one column leaves its commas unquoted where its own separator is a semicolon.
     if fits[delimiter][1] == 1 and not any(len(cells) > 1 and _fit(cells, reading)[0] for cells in heads[delimiter]):
         delimiter = _NO_DELIMITER
+    lines: list[Cells] = []
     try:
-        lines = list(_split(path, text, delimiter, csv.QUOTE_MINIMAL))
-    except UserError:
-        if delimiter not in ("\t", _NO_DELIMITER):
+        lines.extend(_split(path, text, delimiter, csv.QUOTE_MINIMAL))
+    except UserError as error:
+        uses_quotes = '""' in text or any("\n" in cell for _, cells in lines for cell in cells)
+        if delimiter not in ("\t", _NO_DELIMITER) or uses_quotes:
             raise
-        lines = list(_split(path, text, delimiter, csv.QUOTE_NONE))  # many programs write tabs and quote nothing
+        # Many programs write tabs and quote nothing.
+        reading.warn(
+            f"{str(error).partition(' has a quote')[0]} has a lone quote, so all the file's quotes are read as text."
+        )
+        lines = list(_split(path, text, delimiter, csv.QUOTE_NONE))
+    if delimiter == "\t" and (
+        merged := [place for place, cells in lines if any("\t" in c and "\n" in c for c in cells)]
+    ):
+        reading.warn(f"{merged[0]} opens a quoted cell that spans tabs and lines. If those are rows, double its quote.")
     return _rows(lines, reading)
 
 
@@ -53,12 +63,16 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Row]:
             }
     except Exception as error:  # a damaged archive or its XML raises many unrelated types
         raise UserError(f"{path} cannot be read as xlsx ({first_line(error)}). Save it again, or as CSV.") from None
-    fitting = [
-        name for name, own in sheets.items() if any(_fit(cells, reading)[0] for _, cells in own[:_HEADER_WITHIN])
-    ]
-    if len(fitting) > 1:
-        reading.warn(f"Of the sheets in {path}, only {fitting[0]} is read, and not {', '.join(fitting[1:])}.")
-    return _rows(sheets[fitting[0]] if fitting else next(iter(sheets.values()), []), reading)
+    fits = {
+        name: max((_fit(cells, reading)[0] for _, cells in own[:_HEADER_WITHIN]), default=0)
+        for name, own in sheets.items()
+    }
+    best, *others = sorted(sheets, key=lambda name: -fits[name]) or [""]
+    if others := [name for name in others if fits[name]]:
+        reading.warn(
+            f"Of the sheets in {path}, only {best} is read, and not {', '.join(others)}. For another, save it alone."
+        )
+    return _rows(sheets.get(best, []), reading)
 
 
 def _sheet_cells(path: Path, sheet: Any) -> list[Cells]:
@@ -81,7 +95,7 @@ def _shown(cell: Any) -> str:
         if padded and round(value, places := len(padded[2] or "")) == value:
             return f"{value:0{len(form)}.{places}f}"
         return str(value) if isinstance(value, int) else f"{value:.15g}"
-    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
+    return "" if value is None or cell.data_type == "e" else str(value).replace("_x000D_", "").replace("\r\n", "\n")
 
 
 def _head(text: str, delimiter: str) -> list[list[str]]:
@@ -119,18 +133,37 @@ def _rows(lines: Iterable[Cells], reading: Reading) -> Iterator[Row]:
     filled = (line for line in stripped if any(line[1]))
     if not (head := list(islice(filled, _HEADER_WITHIN))):
         return
-    fits = [_fit(cells, reading) for _, cells in head]
-    most_names = max(fits)[0]
-    start = next(index for index, fit in enumerate(fits) if (fit[0] == most_names if most_names else fit == max(fits)))
+    start = _find_header(head, reading)
     header_place, header = head[start]
     names = [name or f"column {number}" for number, name in enumerate(header, 1)]
     if twice := [name for name in names if names.count(name) > 1 and plain_name(name) in reading.names]:
         raise UserError(f"{header_place} has two columns called `{twice[0]}`. Rename or remove one.")
+    short = []
     for place, cells in chain(head[start + 1 :], filled):
         if any(cells[len(names) :]) and not place.rpartition(", ")[2].startswith("row"):  # a sheet may have side notes
             raise UserError(
                 f"{place} has {len(cells)} cells, but the header has {len(names)}. Put quotes around a cell that "
                 "holds the separator."
             )
+        if len(cells) < len(names) and any(plain_name(name) in reading.names for name in names[len(cells) :]):
+            short.append(place)
         if cells != header:
             yield place, dict(zip(names, cells + [""] * len(names), strict=False))
+    if short and short[0].rpartition(", ")[2].startswith("line"):
+        reading.warn(
+            f"{short[0]} has fewer cells than the header, so its last columns are empty ({len(short)} rows do)."
+        )
+
+
+def _find_header(head: Sequence[Cells], reading: Reading) -> int:
+    """The first of the widest rows that name a question: a title is narrower, and a row of data comes later."""
+    widths = [max(index for index, cell in enumerate(cells) if cell) for _, cells in head]
+    named = [
+        index for index, (_, cells) in enumerate(head) if any(plain_name(c[:200]) in reading.questions for c in cells)
+    ]
+    start = max(named or range(len(head)), key=widths.__getitem__)
+    if start + 1 in named and widths[start + 1] == widths[start]:
+        reading.warn(
+            f"{head[start][0]} is read as the header, though the next row could be. If it is a title, remove it."
+        )
+    return start

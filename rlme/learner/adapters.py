@@ -9,7 +9,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 
 from rlme.config import Config
-from rlme.core import derive_seed
+from rlme.core import UserError, derive_seed, first_line
 from rlme.models.loading import linear_layers
 from rlme.models.products import linear, suits_onednn
 
@@ -26,7 +26,16 @@ def add_adapters(model: Any, config: Config) -> Any:
     )
     with torch.random.fork_rng():
         torch.manual_seed(derive_seed("adapters", config.seed))
-        peft = get_peft_model(model, lora).eval()
+        try:
+            peft = get_peft_model(model, lora).eval()
+        except ValueError as error:
+            raise UserError(
+                f"PEFT cannot add adapters to {config.model.name} ({first_line(error)}). Train all its weights, with "
+                "--set model.lora_rank=0."
+            ) from None
+    # PEFT also adapts the fused experts of some models, which no engine would serve. Frozen at zero, they do nothing.
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(weight.requires_grad and name.partition(".lora_")[0] in layers)
     for layer in model.modules():
         if type(layer) is LoraLinear and suits_onednn(layer.weight):
             layer.forward = partial(_forward, layer)

@@ -18,6 +18,8 @@ _NAME = "rlme"
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     if any(options.get(name) is not None for name in ("sliding_window", "softcap", "s_aux", "position_bias")):
         raise NotImplementedError("only plain causal attention can share a prefix")
+    if key.shape != value.shape:
+        raise NotImplementedError("keys and values are stored side by side")
     return options["rlme_attention"](module, query, key, value, options.get("scaling")), None
 
 
@@ -49,7 +51,8 @@ class Stem:
 
     def backward(self) -> None:
         pairs = zip(self.computed, self.keys_and_values.values(), strict=True)
-        torch.autograd.backward(*zip(*[(whole, cut.grad) for whole, cut in pairs if whole.requires_grad], strict=True))
+        gradients: dict[Tensor, Any] = {whole: cut.grad for whole, cut in pairs if whole.requires_grad}
+        torch.autograd.backward(list(gradients), list(gradients.values()))
 
 
 def tree_states(model: Any, tree: Tree, stem: Stem | None = None) -> Tensor:

@@ -1,7 +1,9 @@
 """What the user sees during a run: a live bar on a terminal, plain lines elsewhere."""
 
+import os
 import re
 import shlex
+import sys
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,9 +19,16 @@ from rich.text import Text
 from rlme.runs.folder import Run
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `| tee`, and the run must still live to save."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        self.file = sys.stderr
+
+
 class Display:
     def __init__(self, *, stderr: bool = False) -> None:
-        self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.live: Live | None = None
         self.spinner = Spinner("dots")
         self.warnings: list[str] = []

@@ -36,7 +36,8 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._document("config.toml", tomllib.loads)
+        is_draft = not (self.path / "config.toml").exists() and (self.path / ".config.toml.partial").exists()
+        return self._document(".config.toml.partial" if is_draft else "config.toml", tomllib.loads)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -37,6 +37,4 @@ class Interrupts:
         is_first, self.signal = not self.signal, number
         if not (is_first and self._is_held):
             raise KeyboardInterrupt
-        self.say(
-            "Stopping after this update. Press Ctrl-C again to stop at once, without saving."
-        )
+        self.say("Stopping after this update. Press Ctrl-C again to stop at once, without saving.")

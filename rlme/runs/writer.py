@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
+import secrets
 import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ from rlme.core import UserError
 from rlme.runs.folder import FORMAT_VERSION, Run
 
 LOGS = ("metrics", "eval", "rollouts", "eval_rollouts", "alarms")
+_DRAFTS = {".config.toml.partial", ".run.json.partial"}
 
 
 def check_new_folder(path: Path) -> None:
     """Refuse, before any work, a folder that holds something or cannot be made."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or {own.name for own in path.iterdir()} - _DRAFTS):
         other_way = f", or go on with --resume {shlex.quote(str(path))}" if (path / "run.json").exists() else ""
         raise UserError(
             f"{path} exists and is not an empty folder; rlme overwrites nothing. Choose another --out{other_way}."
@@ -31,9 +32,8 @@ def check_new_folder(path: Path) -> None:
 
 
 def default_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-    return next(path for path in candidates if not path.exists())
+    """The suffix keeps apart runs that start in the same second."""
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def replace_folder(path: Path, fill: Callable[[Path], None]) -> None:
@@ -97,8 +97,10 @@ class RunWriter:
             )
         for leftover in [*self.path.glob(".*.partial/"), *self.path.glob("checkpoints/.*.partial/")]:
             shutil.rmtree(leftover)
-        self._replace("config.toml", config)
+        # run.json makes this a run, so the settings are whole before it and in place only after it.
+        draft = self._draft("config.toml", config)
         self.note(status="running")
+        draft.replace(self.path / "config.toml")
         self.run = Run(path)
         for log in logs:
             log.touch()
@@ -106,7 +108,7 @@ class RunWriter:
     def note(self, **facts: Any) -> None:
         """Add to run.json."""
         self.info |= facts
-        self._replace("run.json", json.dumps(self.info, indent=2) + "\n")
+        self._draft("run.json", json.dumps(self.info, indent=2) + "\n").replace(self.path / "run.json")
 
     def append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
@@ -127,8 +129,8 @@ class RunWriter:
         for log in LOGS:
             os.truncate(self.path / f"{log}.jsonl", sizes.get(log, 0))
 
-    def _replace(self, name: str, text: str) -> None:
+    def _draft(self, name: str, text: str) -> Path:
         draft = self.path / f".{name}.partial"
         draft.write_text(text, encoding="utf-8")
         _flush([draft])
-        draft.replace(self.path / name)
+        return draft

@@ -77,7 +77,8 @@ class RewardContext:
             checked.reward.start(self)
         finally:
             self._starting.pop()
-        if inspect.isclass(target):
+        # A copy's options are left to follow the first's, in a run that repeats this one with a change.
+        if inspect.isclass(target) and "use" not in self.config.rewards.get(name, {}):
             self.resolved_options[name] = _plain_settings(checked.reward) | self.config.rewards.get(name, {})
         return checked
 
@@ -88,11 +89,19 @@ class RewardContext:
         for name, options in self.config.rewards.items():
             if name not in known and "use" not in options:
                 raise UserError(f"There are settings for rewards.{name}, but no such reward. {suggest(name, known)}")
-            if name in known - started and "use" not in options:
-                registry.check_options(name, registry.find(name), options)
+            if name not in started and ":" not in str(options.get("use", "")):
+                own = {key: value for key, value in options.items() if key != "use"}
+                registry.check_options(name, find_reward(name, self.config), own)
 
     def state(self) -> list[Any]:
-        return [checked.reward.state() for checked in self.started]
+        states = [checked.reward.state() for checked in self.started]
+        for checked, state in zip(self.started, states, strict=True):
+            if not _is_json(state):
+                raise UserError(
+                    f"The state of the reward {checked.name} would not survive a checkpoint. Have `state` return only "
+                    "numbers, text, lists, and dicts whose keys are text."
+                )
+        return states
 
     def restore(self, states: Sequence[Any]) -> None:
         for checked, state in zip(self.started, states, strict=True):
@@ -155,7 +164,16 @@ def _with_options(name: str, reward: Any, options: Mapping[str, Any]) -> Reward:
     if not dataclasses.is_dataclass(type(reward)):
         raise UserError(f"{name} is an object already, so rewards.{name} cannot apply. Pass its options to its class.")
     checked, passed = registry.check_options(name, type(reward), options), _passed_options(reward)
-    return _copy(reward, {key: value for key, value in checked.items() if key not in passed})
+    # A list that is empty by default, such as a judge's extra questions, takes both sides' entries.
+    added = {field.name for field in dataclasses.fields(reward) if field.default == ()} & checked.keys() & passed.keys()
+    both = {key: [*checked[key], *(own for own in passed[key] if own not in checked[key])] for key in added}
+    return _copy(reward, {key: value for key, value in checked.items() if key not in passed} | both)
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(inner) for key, inner in value.items())
+    return all(map(_is_json, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float | None)
 
 
 def _copy(reward: Any, changes: Mapping[str, Any]) -> Reward:

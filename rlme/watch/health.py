@@ -1,5 +1,6 @@
 """Reads each step's metrics, and says so when a run cannot be learning what it should."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from statistics import fmean
@@ -35,7 +36,9 @@ class Health:
             self._check_signal()
 
     def _check_gap(self, gap: float, step: int) -> None:
-        if not gap <= self.config.max_logprob_gap:
+        if math.isnan(gap):
+            raise RlmeError(f"At step {step} the model's log-probs are not numbers. Lower learner.learning_rate.")
+        if gap > self.config.max_logprob_gap:
             raise RlmeError(
                 f"At step {step} the engine's log-probs differ from the learner's by {gap:.3g} a token, over the limit "
                 f"of {self.config.max_logprob_gap:g}. The samples do not come from the model in training, so the "
