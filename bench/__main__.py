@@ -113,7 +113,7 @@ class Bench:
             for side, adapter in (("rlme", out / "model"), ("TRL", out / "trl")):
                 accuracy = trial("bench.with_rlme:accuracy", settings, str(adapter))["accuracy"]
                 wall = spread((run["wall"] for run in runs[side]), ".0f")
-                yield f"{side}, all {settings['steps']} steps with start-up: {wall} s, to held-out accuracy {accuracy:.3f}"
+                yield f"{side}, the whole run with start-up: {wall} s, to held-out accuracy {accuracy:.3f}"
             our_wall, their_wall = (median(run["wall"] for run in own) for own in runs.values())
             yield f"TRL's whole time over rlme's: {their_wall / our_wall:.2f}"
 

@@ -10,6 +10,7 @@ from rlme.config import Config
 from rlme.core import RlmeError, UserError
 
 _WINDOW = 3
+_EARLY_STEPS = 5
 
 
 class Health:
@@ -54,8 +55,10 @@ class Health:
                 f"{share:.0%} of the replies {self._span} hit the cap of {settings.max_tokens} tokens, so the reward "
                 "sees them unfinished. Raise rollout.max_tokens.",
             )
-        is_solved = (self.recent[-1]["accuracy"] or 0) >= 0.9
-        if (share := self._mean("flat_share")) >= 0.95 and not is_solved:
+        # Groups also go flat when a run has learned its task, which is no fault.
+        accuracies = [line["accuracy"] for line in self.recent if line["accuracy"] is not None]
+        is_stuck = fmean(accuracies) < 0.7 if accuracies else self.recent[0]["step"] <= _EARLY_STEPS
+        if (share := self._mean("flat_share")) >= 0.95 and is_stuck:
             self._say(
                 "flat",
                 f"{share:.0%} of the groups {self._span} were flat: a prompt's replies all got the same reward, which "
