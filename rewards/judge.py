@@ -29,6 +29,7 @@ class Judge(Reward):
     extra_questions: Sequence[str | Question] = ()
     model: str | list[str] | dict[str, float] | None = None
     sees: Literal["reply", "answer"] | None = None
+    shows_problem: Literal["always", "as_needed"] = "always"
     template: str = TEMPLATE
     normalise: bool = True
     yes: str = "yes"
@@ -49,7 +50,7 @@ class Judge(Reward):
             raise UserError("rewards.judge.question is an empty list. Give at least one question.")
         shown = [self.sees or "reply"] * len(asked) + ["reply"] * len(self.extra_questions)
         self._prompts = [
-            JudgePrompt(question, self.template, self.yes, self.no, sees)
+            JudgePrompt(question, self.template, self.yes, self.no, sees, self.shows_problem)
             for question, sees in zip(questions, shown, strict=True)
         ]
         if self.anchor and not any(prompt.shows_answer for prompt in self._prompts):
@@ -58,6 +59,7 @@ class Judge(Reward):
         self._anchors = Anchors(self.anchor, context)
         self._judges = [(context.model(name), weight) for name, weight in self._model_weights().items()]
         self._warn, self._is_first_batch = context.warn, True
+        self._has_bare_rows = any(not problem.context for _, problem in context.problems)
         surely_fits = min(model.room("") for model, _ in self._judges) // 2  # bytes, since no token is shorter
         for place, problem in context.problems:
             self._check_fit(place, problem, surely_fits)
@@ -66,6 +68,8 @@ class Judge(Reward):
         names = [_MODEL_NAMES.get(model.name, model.name) for model, _ in self._judges]
         shown = "only the extracted answer" if self.sees == "answer" else "the whole reply"
         shown = shown if self.template == TEMPLATE else "your template"
+        if self._has_bare_rows and any(prompt.hides_problem for prompt in self._prompts):
+            shown += ", without its prompt (rewards.judge.shows_problem),"
         if self.anchor:
             shown += f" (and, for {self._anchors.share:.1%} of the rows, the reference)"
         questions = " and ".join(f'"{prompt.question.text}"' for prompt in self._prompts)

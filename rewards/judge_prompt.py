@@ -1,6 +1,7 @@
 """The text that a judge reads."""
 
 import math
+import re
 from dataclasses import KW_ONLY, dataclass
 
 from jinja2 import StrictUndefined, TemplateError, meta
@@ -13,9 +14,9 @@ from rlme import Sample, UserError
 TEMPLATE = """\
 {% if context %}{{ context }}
 
-{% endif %}Question: "{{ problem }}"
+{% endif %}{% if problem %}Question: "{{ problem }}"
 
-{% if answer %}The correct answer is "{{ answer }}".
+{% endif %}{% if answer %}The correct answer is "{{ answer }}".
 
 {% endif %}Response: "{{ response }}"
 
@@ -23,6 +24,11 @@ TEMPLATE = """\
 
 {% endif %}{{ question }} Answer {{ yes }} or {{ no }}.
 """
+_ABOUT_THE_PROBLEM = re.compile(
+    r"correct|\b(?:right|wrong|true|accura|mistake|error|question|prompt|request|problem|instruction|task|user|ask"
+    r"|relevan|topic|help|useful|complete|solv|valid|appropriate|answer(?:s|ed)\b)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,13 @@ class Question:
 class JudgePrompt:
     """Values go in once, as text: nothing in a reply is ever read as a template."""
 
-    def __init__(self, question: str | Question, template: str, yes: str, no: str, sees: str) -> None:
+    def __init__(
+        self, question: str | Question, template: str, yes: str, no: str, sees: str, shows_problem: str = "always"
+    ) -> None:
         self.question = question if isinstance(question, Question) else Question(question)
         self.yes, self.no, self.sees = self.question.yes or yes, self.question.no or no, sees
+        is_needed = _ABOUT_THE_PROBLEM.search(self.question.text)
+        self.hides_problem = template == TEMPLATE and shows_problem == "as_needed" and not is_needed
         if not self.question.text.strip():
             raise UserError('The question for the judge is empty. Give one, such as --question "Is the reply polite?".')
         if not 0 < self.question.weight < math.inf:
@@ -69,9 +79,11 @@ class JudgePrompt:
     def render(self, sample: Sample, reference: str | None, place: str = "a sample") -> str:
         sample = sample.without_labels()  # an anchored judge is given them all, and shows only `reference`
         reply, extracted = sample.text.strip(), sample.extracted or "none"
+        is_alone = self.hides_problem and not sample.context and not reference
+        reply = reply or "Nothing." * is_alone  # flan-t5 rates a lone pair of quotes above an ordinary reply
         values = {
             "context": sample.context,
-            "problem": sample.question,
+            "problem": "" if is_alone else sample.question,
             "response": extracted if self.sees == "answer" else reply,
             "reply": reply,
             "extracted": extracted,

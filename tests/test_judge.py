@@ -256,3 +256,14 @@ def test_options_from_python_are_checked_like_settings(train, no_weights, option
 def test_a_question_given_twice_is_refused(train, no_weights):
     with pytest.raises(rlme.UserError, match="Give it once"):
         train(reward=Judge("Polite?"), question="Rude?")
+
+
+@pytest.mark.parametrize(
+    ("question", "context", "is_shown"),
+    [("Is it about an animal?", "", False), ("Is it about an animal?", "A text.", True), ("Is it correct?", "", True)],
+)
+def test_a_prompt_can_be_left_out_where_the_question_does_not_need_it(scripted, question, context, is_shown):
+    model = scripted()
+    with scorer_for(Judge(question, shows_problem="as_needed"), Judge(question)) as scorer:
+        scorer.score([[sample("A fox.", question="What is in the field?", context=context)]])
+    assert ["What is in the field?" in prompt for prompt in model.prompts] == [is_shown, True]

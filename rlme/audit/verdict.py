@@ -5,7 +5,7 @@ from typing import Any
 
 Findings = Mapping[str, Any]
 
-_LOWEST_AUC = 0.75
+_LOWEST_AUC = 0.8
 _FEWEST_PROMPTS = 5
 _MOST_JUNK_WINS = {True: 0.25, False: 0.5}  # against right replies; against the best reply, where there are no labels
 _STRONG_BIAS = 0.65
