@@ -81,7 +81,7 @@ def time_micro_batches(settings: Settings, sizes: list[int]) -> dict[str, Any]:
         return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": replies, "logprobs": None}
 
     seconds = {}
-    for size in sorted(sizes, reverse=True):
+    for size in [max(sizes), *sizes]:  # the first only warms up, and is overwritten
         with tempfile.TemporaryDirectory() as out:
             trainer, clock = _trainer(config, {"micro_batch": size, "sampler": "generate"}, out, rollout_func=given)
             trainer.train()
