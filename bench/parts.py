@@ -47,7 +47,8 @@ def _engine(config: Config, codec: Codec, sampler: str) -> Callable[[list[Any], 
 
     def draw(prompts: list[Any], max_tokens: int) -> int:
         requests = [Request(own, tuple(random.sample(range(10**9), config.rollout.samples))) for own in prompts]
-        groups = engine.generate(requests, Sampling(max_tokens, 1.0, codec.stop_tokens))
+        stop = tuple(token for token in codec.stop_tokens if token < codec.config.vocab_size)  # vLLM refuses others
+        groups = engine.generate(requests, Sampling(max_tokens, 1.0, stop))
         return sum(len(reply.tokens) for group in groups for reply in group)
 
     return draw
