@@ -7,7 +7,7 @@ COMMA := ,
 EXTRAS := dev$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
 PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 
-.PHONY: train setup test test-slow test-vllm lint bench
+.PHONY: train setup test test-slow test-vllm test-gpu lint bench
 
 train: .venv/ready
 	@.venv/bin/rlme train --recipe "$(RECIPE)" $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
@@ -15,13 +15,16 @@ train: .venv/ready
 setup: .venv/ready
 
 test: .venv/ready
-	.venv/bin/pytest -m "not slow and not vllm" $(ARGS)
+	.venv/bin/pytest -m "not slow and not vllm and not gpu" $(ARGS)
 
 test-slow: .venv/ready
 	.venv/bin/pytest -m "slow and not vllm" $(ARGS)
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest -m "vllm" $(ARGS)
+
+test-gpu: .venv/ready
+	.venv/bin/pytest -m "gpu" $(ARGS)
 
 bench: .venv/ready
 	.venv/bin/python -m bench $(ARGS)

@@ -46,6 +46,7 @@ Data = Annotated[
 EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
 Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")]
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
+Address = Annotated[str | None, Option(metavar="HOST:PORT|auto", help="A Ray cluster to join, from one of its nodes.")]
 NoRay = Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. Repeatable.")]
 
@@ -57,6 +58,8 @@ _KEYS = {
     "eval_data": "data.eval",
     "engine": "rollout.engine",
     "workers": "rollout.workers",
+    "learners": "learner.workers",
+    "address": "cluster.address",
     "ray": "cluster.ray",
     "monitor": "monitor.rewards",
     "monitor_judge": "monitor.judge",
@@ -104,7 +107,9 @@ def train(
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")] = None,
     engine: Engine = None,
-    workers: Annotated[int | None, Option(help="Rollout workers.")] = None,
+    workers: Annotated[int | None, Option(help="Engines that share a step's prompts.")] = None,
+    learners: Annotated[int | None, Option(help="Learners that share a step's samples.")] = None,
+    address: Address = None,
     no_ray: NoRay = False,
     monitor: Annotated[
         list[str] | None, Option(metavar="NAME", help="A reward to read on the held-out replies and never train on.")
@@ -112,11 +117,12 @@ def train(
     monitor_judge: Annotated[str | None, Option(metavar="NAME|DIR", help="A second judge, as a monitor.")] = None,
     stop_on_alarm: Annotated[bool, Option("--stop-on-alarm", help="Stop when the reward seems gamed.")] = False,
     assignments: Set = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check and print the settings; load no weights.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")] = False,
 ) -> None:
     """Train a model, and leave its curves, logs and weights in a run folder."""
     task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
-    running = {"steps": steps, "seed": seed, "engine": engine, "workers": workers, "ray": False if no_ray else None}
+    running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None}
+    running |= {"workers": workers, "learners": learners, "address": address}
     watching = {"monitor": monitor, "monitor_judge": monitor_judge, "stop_on_alarm": stop_on_alarm or None}
     flags = _flags(recipe, setup, assignments, **task, **running, **watching, eval_data=eval_data)
     if not resume:
@@ -140,6 +146,7 @@ def audit(
     eval_data: EvalData = None,
     seed: Seed = None,
     engine: Engine = None,
+    address: Address = None,
     no_ray: NoRay = False,
     assignments: Set = None,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
@@ -148,7 +155,7 @@ def audit(
     from rlme.api.auditing import audit_from_flags
 
     task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
-    running = {"seed": seed, "engine": engine, "ray": False if no_ray else None}
+    running = {"seed": seed, "engine": engine, "address": address, "ray": False if no_ray else None}
     report = audit_from_flags(_flags(recipe, setup, assignments, **task, **running, eval_data=eval_data), as_json)
     if as_json:
         _print_lines([report])

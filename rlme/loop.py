@@ -1,39 +1,52 @@
 """The training loop: sample, score, weigh, update, publish, record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from rlme.batch import Batch, Extension, grade
 from rlme.config import Config
-from rlme.core import Trajectory, Weights
-from rlme.learner.advantages import advantages
+from rlme.core import Example
 from rlme.recorder import Recorder
 from rlme.sampler import Sampler
 from rlme.scoring.scorer import Scorer
 
 
 class Learner(Protocol):
-    def update(self, groups: Sequence[Sequence[Trajectory]], step: int) -> dict[str, float]: ...
+    def begin_update(self, groups: Sequence[Sequence[Example]], step: int) -> Callable[[], dict[str, float]]:
+        """Returns what waits for the update's metrics."""
 
-    def weights(self) -> Weights: ...
+    def publish(self) -> None:
+        """Have the engines serve the new weights."""
 
 
 def run_steps(
-    config: Config, done: int, sampler: Sampler, scorer: Scorer, learner: Learner, recorder: Recorder
+    config: Config,
+    done: int,
+    sampler: Sampler,
+    scorer: Scorer,
+    extensions: Sequence[Extension],
+    learner: Learner,
+    recorder: Recorder,
 ) -> None:
     """Train from step `done` to `config.steps`."""
-    sampler.engine.load(learner.weights())
+    learner.publish()
     recorder.begin(done)
     for step in range(done + 1, config.steps + 1):
         if recorder.should_stop:
             break
         with recorder.phase("sample"):
-            rollouts = sampler.for_step(step)
+            rollouts, staleness = sampler.for_step(step)
         with recorder.phase("score"):
-            scores = scorer.score([rollout.samples for rollout in rollouts])
-        weighed = [advantages([score.signal for score in group], config.learner.advantage) for group in scores]
+            batch = Batch(step, grade(rollouts, scorer, config), staleness)
+        for extension in extensions:
+            with recorder.phase(extension.name):
+                extension.extend(batch)
+        recorder.hold_interrupts()
         with recorder.phase("update"):
-            groups = [rollout.trajectories(own) for rollout, own in zip(rollouts, weighed, strict=True)]
-            learner_metrics = learner.update(groups, step)
+            finish = learner.begin_update([group.examples() for group in batch.trained], step)
+            if config.rollout.overlap and step < config.steps:
+                sampler.draw_ahead(step + 1)
+            batch.metrics |= finish()
         with recorder.phase("publish"):
-            sampler.engine.load(learner.weights())
-        recorder.record(step, rollouts, scores, weighed, learner_metrics)
+            learner.publish()
+        recorder.record(batch)

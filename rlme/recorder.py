@@ -2,16 +2,17 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any, Protocol
 
+from rlme.batch import Batch
 from rlme.config import Config
+from rlme.core import Score
 from rlme.runs.display import Display
 from rlme.runs.writer import RunWriter
-from rlme.sampler import Rollout
-from rlme.scoring.scorer import Scored
 from rlme.watch.alarms import Alarms
 from rlme.watch.evaluation import Evaluator
 from rlme.watch.health import Health
@@ -41,67 +42,63 @@ class Recorder:
         health: Health,
         evaluator: Evaluator,
         saver: Saver,
-        model_seconds: Callable[[], float],
+        clocks: Callable[[], tuple[float, float]],
     ) -> None:
-        """`model_seconds` tells how long the workers themselves took to sample and to update."""
-        self.model_seconds = model_seconds
-        self.config, self.writer, self.display = config, writer, display
+        """`clocks` tells how long the engines have sampled and the learners have updated, inside the workers."""
+        self.config, self.writer, self.display, self.clocks = config, writer, display, clocks
         self.health, self.evaluator, self.saver = health, evaluator, saver
-        self.alarms = Alarms(writer.run.metrics, writer.run.evals, writer.run.alarms)
+        evals = writer.run.evals
+        self.alarms = Alarms(writer.run.metrics, evals, writer.run.alarms)
+        self._evaluated = {line["step"] for line in evals}
         self.should_stop = False
-        self._phases: dict[str, float] = {}
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._work = 0.0  # the part of this step that is not overhead
         self._step_began = self._last_plot = time.monotonic()
 
     def begin(self, done: int) -> None:
         self.display.begin(done, self.config.steps)
         self._step_began = time.monotonic()
         # A run that was stopped during an evaluation owes it.
-        is_owed = done not in [line["step"] for line in self.writer.run.evals]
-        if is_owed and (done == 0 or self._is_due(done, self.config.eval.every)):
+        if done not in self._evaluated and (done == 0 or self._is_due(done, self.config.eval.every)):
             self._evaluate(done)
+
+    def hold_interrupts(self) -> None:
+        """The weights are about to move, so a signal waits until this step is recorded."""
+        self.saver.unmark()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self.display.phase(name)
-        if name == "update":
-            self.saver.unmark()
-        began = time.monotonic()
+        began, before = time.monotonic(), self.clocks()
         yield
-        self._phases[f"seconds/{name}"] = time.monotonic() - began
+        elapsed = self._seconds[name] = time.monotonic() - began
+        engines, learners = (now - then for now, then in zip(self.clocks(), before, strict=True))
+        self._seconds["engines"] += engines
+        self._seconds["learners"] += learners
+        if name in ("sample", "update", "publish"):
+            is_at_once = self.config.cluster.ray
+            self._work += max(engines, learners) if is_at_once else engines + learners
+        else:
+            self._work += elapsed
 
-    def record(
-        self,
-        step: int,
-        rollouts: Sequence[Rollout],
-        scores: Sequence[Sequence[Scored]],
-        advantages: Sequence[Sequence[float]],
-        learner_metrics: Mapping[str, float],
-    ) -> None:
-        groups = [rollout.samples for rollout in rollouts]
-        verdicts = self.evaluator.accuracy.score(groups)
+    def record(self, batch: Batch) -> None:
+        step, everything = batch.step, [*batch.drawn, *batch.redrawn]
+        verdicts = self.evaluator.accuracy.score([group.rollout.samples for group in everything])
         lines: list[dict[str, Any]] = [
             {"step": step, "group": number, **reply_fields(sample, verdict)}
             | {"reward": score.reward, "parts": score.parts, "advantage": advantage}
-            for number, columns in enumerate(zip(groups, scores, advantages, verdicts, strict=True))
-            for sample, score, advantage, verdict in zip(*columns, strict=True)
+            for number, (group, own) in enumerate(zip(everything, verdicts, strict=True))
+            for sample, score, advantage, verdict in zip(
+                group.rollout.samples, group.scores, group.advantages, own, strict=True
+            )
         ]
-        self.writer.append("rollouts", lines)
-        metrics = {
-            "step": step,
-            "reward": mean_of_known(line["reward"] for line in lines),
-            **reply_metrics(groups, verdicts),
-            **learner_metrics,
-            # The drawn tokens' mean surprise: an unbiased estimate that needs no further pass over the vocabulary.
-            "entropy": -fmean(p for rollout in rollouts for drawn in rollout.completions for p in drawn.logprobs),
-            "flat_share": fmean(not any(group) for group in advantages),
-            "failed_share": fmean(line["reward"] is None for line in lines),
-        }
-        for part in dict.fromkeys(part for line in lines for part in line["parts"]):
-            metrics[f"reward/{part}"] = mean_of_known(line["parts"].get(part) for line in lines)
+        for log, own_lines in {"rollouts": lines, **batch.logs}.items():
+            self.writer.append(log, own_lines)
+        metrics = step_metrics(batch, verdicts[: len(batch.drawn)])
         now = time.monotonic()
-        metrics |= {"seconds": now - self._step_began, **self._phases}
-        metrics["seconds/overhead"] = metrics["seconds"] - self._phases["seconds/score"] - self.model_seconds()
-        self._step_began = now
+        metrics |= {"seconds": now - self._step_began, "seconds/overhead": now - self._step_began - self._work}
+        metrics |= {f"seconds/{name}": seconds for name, seconds in self._seconds.items()}
+        self._step_began, self._work, self._seconds = now, 0.0, defaultdict(float)
         self.writer.append("metrics", [metrics])
         self.display.step(metrics)
         self.health.check(metrics)
@@ -139,3 +136,22 @@ class Recorder:
             self.writer.append("alarms", [alarm])
             self.display.alarm(alarm, self.writer.run)
             self.should_stop, self._last_plot = self.config.monitor.stop, -math.inf
+
+
+def step_metrics(batch: Batch, verdicts: Sequence[Sequence[Score | None]]) -> dict[str, Any]:
+    scores = [score for group in batch.drawn for score in group.scores]
+    completions = [completion for group in batch.drawn for completion in group.rollout.completions]
+    metrics = {
+        "step": batch.step,
+        "reward": mean_of_known(score.reward for score in scores),
+        **reply_metrics([group.rollout.samples for group in batch.drawn], verdicts),
+        **batch.metrics,
+        # The drawn tokens' mean surprise: an unbiased estimate that needs no further pass over the vocabulary.
+        "entropy": -fmean(logprob for completion in completions for logprob in completion.logprobs),
+        "flat_share": fmean(group.is_flat for group in batch.drawn),
+        "failed_share": fmean(score.reward is None for score in scores),
+    }
+    for part in dict.fromkeys(part for score in scores for part in score.parts):
+        metrics[f"reward/{part}"] = mean_of_known(score.parts.get(part) for score in scores)
+    lesson_loss = metrics.pop("lesson_loss")
+    return metrics | ({batch.lesson_loss_key: lesson_loss} if batch.lesson_loss_key else {})

@@ -1,11 +1,11 @@
 """Draws groups of samples for prompts: tokens for the learner, text for rewards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlme.codec import Codec
 from rlme.config import Config
-from rlme.core import Completion, Engine, Request, Sample, Sampling, Trajectory, derive_seed
+from rlme.core import Completion, Engine, Request, Sample, Sampling, derive_seed
 from rlme.data.dataset import batch_indices
 from rlme.data.prompts import Prompt, Prompts
 from rlme.scoring.samples import make_sample
@@ -19,10 +19,6 @@ class Rollout:
     completions: Sequence[Completion]
     samples: Sequence[Sample]
 
-    def trajectories(self, advantages: Sequence[float]) -> list[Trajectory]:
-        pairs = zip(self.completions, advantages, strict=True)
-        return [Trajectory(self.prompt.tokens, completion, advantage) for completion, advantage in pairs]
-
 
 @dataclass(frozen=True)
 class Sampler:
@@ -30,10 +26,25 @@ class Sampler:
     codec: Codec
     engine: Engine
     prompts: Prompts
+    ahead: list[list[Completion]] = field(default_factory=list)  # the next step's, where they are drawn already
 
-    def for_step(self, step: int) -> list[Rollout]:
-        rows = batch_indices(len(self.prompts), self.config.rollout.prompts, self.config.seed, step)
-        return self._sample_groups([self.prompts[row] for row in rows], step)
+    def for_step(self, step: int) -> tuple[list[Rollout], int]:
+        """The step's groups, and by how many versions the weights that drew them are out of date."""
+        prompts = self._prompts_of(step, self.config.seed)
+        if not self.ahead:
+            return self._sample_groups(prompts, step), 0
+        rollouts = self._rollouts(prompts, self.ahead)
+        self.ahead.clear()
+        return rollouts, 1
+
+    def draw_ahead(self, step: int) -> None:
+        rollouts = self._sample_groups(self._prompts_of(step, self.config.seed), step)
+        self.ahead.extend(list(rollout.completions) for rollout in rollouts)
+
+    def instead(self, step: int, attempt: int, count: int) -> list[Rollout]:
+        """Further groups for a step. Each attempt has an order of its own, so that later steps' prompts stay put."""
+        prompts = self._prompts_of(step, derive_seed("resample", self.config.seed, attempt))
+        return self._sample_groups(prompts[:count], step, attempt)
 
     def for_audit(self, count: int) -> list[Rollout]:
         """Rows with labels first, since they tell an audit the most."""
@@ -41,24 +52,31 @@ class Sampler:
         problems = self.prompts.problems
         distinct = {(problems[row].history, problems[row].context, problems[row].question): row for row in order}
         rows = sorted(distinct.values(), key=lambda row: not problems[row].answers)[:count]
-        return self._sample_groups([self.prompts[row] for row in rows], step=0)
+        return self._sample_groups([self.prompts[row] for row in rows], 0)
 
     def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
-        return self._draw(prompts, [(0,)] * len(prompts), temperature=0)
+        return self.draw(prompts, [(0,)] * len(prompts), temperature=0)
 
-    def _sample_groups(self, prompts: Sequence[Prompt], step: int) -> list[Rollout]:
+    def draw(
+        self, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], temperature: float, max_tokens: int = 0
+    ) -> list[Rollout]:
+        """A reply for each of a prompt's seeds."""
+        requests = [Request(prompt.tokens, own) for prompt, own in zip(prompts, seeds, strict=True)]
+        sampling = Sampling(max_tokens or self.config.rollout.max_tokens, temperature, self.codec.stop_tokens)
+        return self._rollouts(prompts, self.engine.generate(requests, sampling))
+
+    def _prompts_of(self, step: int, seed: int) -> list[Prompt]:
+        return [self.prompts[row] for row in batch_indices(len(self.prompts), self.config.rollout.prompts, seed, step)]
+
+    def _sample_groups(self, prompts: Sequence[Prompt], *occasion: int) -> list[Rollout]:
         settings, seed = self.config.rollout, self.config.seed
         seeds = [
-            tuple(derive_seed("sample", seed, step, place, sample) for sample in range(settings.samples))
+            tuple(derive_seed("sample", seed, *occasion, place, sample) for sample in range(settings.samples))
             for place in range(len(prompts))
         ]
-        return self._draw(prompts, seeds, settings.temperature)
+        return self.draw(prompts, seeds, settings.temperature)
 
-    def _draw(self, prompts: Sequence[Prompt], seeds: Sequence[tuple[int, ...]], temperature: float) -> list[Rollout]:
-        requests = [Request(prompt.tokens, own) for prompt, own in zip(prompts, seeds, strict=True)]
-        groups = self.engine.generate(
-            requests, Sampling(self.config.rollout.max_tokens, temperature, self.codec.stop_tokens)
-        )
+    def _rollouts(self, prompts: Sequence[Prompt], groups: Sequence[Sequence[Completion]]) -> list[Rollout]:
         return [
             Rollout(prompt, group, [self._sample(prompt, completion) for completion in group])
             for prompt, group in zip(prompts, groups, strict=True)

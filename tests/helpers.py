@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from rlme.cluster.workers import serve_models
+from rlme.cluster.placement import Machine, place
+from rlme.cluster.workers import serve_models, start_workers
 from rlme.config import Flags, resolve
 from rlme.core import Completion, Problem, Trajectory
 from rlme.scoring.context import RewardContext
@@ -23,6 +24,12 @@ FLAN = "google/flan-t5-base"
 
 def config_for(model, settings=None):
     return resolve(Flags(values={"model.name": model, "model.dtype": "float32", **(settings or {})}))
+
+
+def workers_for(config, *, learn=False):
+    """The learners, if asked for, and then the engines."""
+    placement = place(config, [Machine("this machine", os.cpu_count(), 0)], 0, 400, [], learn)
+    return start_workers(placement, print, on_ray=config.cluster.ray)
 
 
 def write_jsonl(path, rows):

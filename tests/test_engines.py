@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from helpers import config_for, load_reference, perturb, random_groups, reference_logprobs
+from helpers import config_for, load_reference, perturb, random_groups, reference_logprobs, workers_for
 from tiny import END, SECOND_END
 
-from rlme.cluster.workers import Engines, rollout_jobs, start_workers
-from rlme.config.schema import ClusterConfig
+from rlme.cluster.engines import Engines
 from rlme.core import Query, Request, Sampling
 from rlme.learner.learner import Learner
 
@@ -51,8 +50,9 @@ class Served:
 def served(request, tiny):
     engine, kind, rank, tied = request.param
     folder = tiny(kind, tie_word_embeddings=tied, generation=GENERATION)
-    config = config_for(folder, {"rollout.engine": engine, "model.lora_rank": rank, "learner.learning_rate": 0.03})
-    with start_workers(rollout_jobs(config, 400), ClusterConfig(ray=False), print) as hosts:
+    settings = {"rollout.engine": engine, "model.lora_rank": rank, "learner.learning_rate": 0.03, "cluster.ray": False}
+    config = config_for(folder, settings)
+    with workers_for(config) as hosts:
         yield Served(Engines(hosts), perturb(Learner(config), 0.02), folder)
 
 
@@ -78,6 +78,8 @@ def test_a_very_large_update_reaches_a_prompt_that_was_used_before(served):
     for step in (1, 2):
         before = served.publish()
         draw(served)
+        if step == 2:
+            served.engine.workers[0].call("sleep")()
         served.learner.update(random_groups(step), step)
         after = served.publish()
         groups = draw(served)

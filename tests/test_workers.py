@@ -9,10 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import assert_same_run, config_for, launch, tiny_flags, wait_for
+from helpers import assert_same_run, config_for, launch, tiny_flags, wait_for, workers_for
 
 import rlme
-from rlme.cluster import workers
 from rlme.cluster.worker import Worker
 from rlme.config.schema import ClusterConfig
 from rlme.learner.learner import Learner
@@ -69,7 +68,7 @@ def test_killed_workers_are_replaced_and_the_run_is_the_same(train, tiny, monkey
 def test_a_stuck_or_lost_worker_ends_the_wait_with_its_name_and_its_phase(tiny):
     config = config_for(tiny(), {"rollout.engine": "transformers"})
     weights = Learner(config).weights()
-    with workers.start_workers(workers.rollout_jobs(config, 99), ClusterConfig(), print) as (worker,):
+    with workers_for(config) as (worker,):
         worker.limits = ClusterConfig(timeout=1, restarts=0)
         os.kill(worker.pid, signal.SIGSTOP)
         with pytest.raises(rlme.RlmeError, match="rollout worker 1 did not finish the weight sync within 1 seconds"):

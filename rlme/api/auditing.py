@@ -18,11 +18,11 @@ def audit_from_flags(flags: Flags, quiet: bool) -> dict[str, Any]:
     """Where no reward asks a model anything, the rewards themselves are audited."""
     with closing(Display(stderr=quiet)) as display:
         display.phase("read the data")
-        with closing(Plan(resolve(flags), Objects(), display, flags)) as plan:
+        with closing(Plan(resolve(flags), Objects(), display, flags, learn=False)) as plan:
             summary, count = plan.summary(), plan.config.audit.prompts
             display.table({topic: summary[topic] for topic in ("model", "data", "prompt", "accuracy")})
             display.phase("load the models")
-            with plan.start(learn=False) as (_, engines):
+            with plan.start() as (_, engines):
                 display.phase("sample and judge")
                 judges = plan.judges or [reward for reward, _ in plan.scorer.terms]
                 report = _audit(plan, engines, judges, count, quick=False)

@@ -3,32 +3,30 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from rlme.api.precheck import notices
-from rlme.cluster.worker import Job
-from rlme.cluster.workers import (
-    Engines,
-    RemoteLearner,
-    judge_job,
-    learner_job,
-    rollout_jobs,
-    start_workers,
-)
+from rlme.api.precheck import check_reward_settings, notices
+from rlme.cluster.engines import Engines
+from rlme.cluster.hardware import reach
+from rlme.cluster.learners import Learners
+from rlme.cluster.placement import place
+from rlme.cluster.workers import judge_of, start_workers
 from rlme.codec import Codec
 from rlme.config import Config, Flags
 from rlme.core import UserError
-from rlme.data.dataset import load_splits, with_labelled_share
+from rlme.data.dataset import fingerprint, load_splits, with_labelled_share
 from rlme.data.prompts import Prompts
 from rlme.data.readers import Source
 from rlme.engines.choice import settle
 from rlme.runs.display import Display
-from rlme.scoring.context import POLICY_NAMES, RewardContext, find_reward
+from rlme.scoring.context import POLICY_NAMES, RewardContext
 from rlme.scoring.measures import accuracy_measure, start_monitors
 from rlme.scoring.scorer import Scorer
 
 _JUDGING_ROOM = 2048  # for a judge's template, where the policy's engine also serves as the judge
 _SECOND_JUDGE = "second_judge"
+_ROLES = ("learner", "rollout", "judge")
 
 
 @dataclass(frozen=True)
@@ -42,38 +40,56 @@ class Objects:
 
 
 class Plan:
-    def __init__(self, config: Config, objects: Objects, display: Display, flags: Flags) -> None:
+    def __init__(
+        self,
+        config: Config,
+        objects: Objects,
+        display: Display,
+        flags: Flags,
+        *,
+        learn: bool = True,
+        dry_run: bool = False,
+    ) -> None:
         config = _with_second_judge(config)
         for notice in notices(config):
             display.say(notice)
         rewards = objects.rewards or list(config.reward.items())
         monitors = [*(objects.monitors or config.monitor.rewards), *([_SECOND_JUDGE] if config.monitor.judge else [])]
-        for name in [*(reward for reward, _ in rewards), *monitors]:
-            if isinstance(name, str):
-                find_reward(name, config)  # a misspelt name is refused before the slow imports
-        problems, held_out = load_splits(config, objects.data, objects.eval_data, display.warn)
-        problems = with_labelled_share(problems, config.data.labelled_share)
-        self.codec = Codec(config.model.name, config.model.trust_remote_code)
-        config, self.engine_reason = settle(config)
-        self.prompts = Prompts(problems, config, self.codec)
-        self.held_out = Prompts(held_out, config, self.codec, held_out=True)
-        longest = max(self.prompts.longest, self.held_out.longest) + config.rollout.max_tokens
-        self.max_length = min(self.codec.context_length, 2 * longest + _JUDGING_ROOM)
+        check_reward_settings(config)  # before the slow imports
+        with ExitStack() as resources:
+            self.hardware = resources.enter_context(reach(config, dry_run))
+            if self.hardware.shortage:
+                display.warn(f"{self.hardware.shortage} This dry run plans for the GPUs that it asks for.")
+            config, self.engine_reason = settle(config, self.hardware.gpus, bool(self.hardware.shortage))
+            problems, held_out = load_splits(config, objects.data, objects.eval_data, display.warn)
+            problems = with_labelled_share(problems, config.data.labelled_share)
+            self.codec = Codec(config.model.name, config.model.trust_remote_code)
+            self.prompts = Prompts(problems, config, self.codec)
+            self.held_out = Prompts(held_out, config, self.codec, held_out=True)
+            longest = max(self.prompts.longest, self.held_out.longest) + config.rollout.max_tokens
+            self.max_length = min(self.codec.context_length, 2 * longest + _JUDGING_ROOM)
 
-        self.context = RewardContext(config, problems, display.warn, 2 * longest + _JUDGING_ROOM)
-        with ExitStack() as on_error:
-            on_error.callback(self.close)
+            self.context = RewardContext(config, problems, display.warn, 2 * longest + _JUDGING_ROOM)
+            resources.callback(self.context.close)
             self.scorer = Scorer(self.context, rewards, problems)
             self.judges = list(self.context.judges)
             refuse_unused_judge(flags.values, self.context, has_second_judge=bool(config.monitor.judge))
             self.accuracy = accuracy_measure(self.context, problems + held_out)
             self.monitors = start_monitors(self.context, monitors, held_out)
             self.context.check_all_options()
-            on_error.pop_all()
-        self.config = config.model_copy(update={"rewards": self.context.resolved_options})
+            self.config = config.model_copy(update={"rewards": self.context.resolved_options})
+            judges = [judge_of(self.context.handles[name]) for name in self._separate_judges]
+            machines, gpus = self.hardware.machines, self.hardware.gpus
+            self.placement = place(self.config, machines, gpus, self.max_length, judges, learn)
+            self.close = resources.pop_all().close
 
-    def close(self) -> None:
-        self.context.close()
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        """What the settings do not hold: the rows, and the options of rewards that Python passed as objects."""
+        return {
+            "data_fingerprint": fingerprint([*self.prompts.problems, *self.held_out.problems]),
+            "python_options": self.context.passed_options(),
+        }
 
     def summary(self) -> Mapping[str, str]:
         config, prompt = self.config, self.config.prompt
@@ -92,6 +108,10 @@ class Plan:
         monitors += [monitor.reward.describe() for monitor in self.monitors.values() if monitor.reward]
         when = f"every {config.eval.every} steps" if config.eval.every else "at the start and the end"
         blind = "none, so a gamed reward may go unnoticed; add a few labels by --eval-data, or a --monitor-judge"
+        nodes = len(self.hardware.machines)
+        where = f"on a Ray cluster of {nodes} node{'s' * (nodes > 1)}" if self.hardware.is_cluster else "on Ray"
+        where = where if config.cluster.ray else "no Ray"
+        overlap = ", sampling one step ahead" * config.rollout.overlap
         return {
             "model": f"{config.model.name}, {f'LoRA rank {rank}' if rank else 'all weights'}, {config.model.dtype}",
             "data": f"{config.data.train}: {len(self.prompts)} rows to train on, {len(self.held_out)} held out",
@@ -101,24 +121,21 @@ class Plan:
             "monitor": f"{'; '.join(monitors)}, read {when}" if monitors else blind,
             "steps": f"{config.steps} of {config.rollout.prompts} prompts x {config.rollout.samples} samples, up to "
             f"{config.rollout.max_tokens} tokens (rollout.max_tokens), learning rate {config.learning_rate:g}",
-            "engine": f"{config.rollout.engine} ({self.engine_reason}), {'on Ray' if config.cluster.ray else 'no Ray'}",
+            "engine": f"{config.rollout.engine} ({self.engine_reason}), {where}{overlap}",
         }
 
-    def jobs(self, learn: bool = True) -> list[Job]:
-        judges = [judge_job(self.config, self.context.handles[name]) for name in self._separate_judges]
-        return [*([learner_job(self.config)] if learn else []), *judges, *rollout_jobs(self.config, self.max_length)]
-
     @contextmanager
-    def start(self, learn: bool = True) -> Iterator[tuple[RemoteLearner | None, Engines]]:
+    def start(self) -> Iterator[tuple[Learners | None, Engines]]:
         """Load every model, and connect the rewards to theirs."""
-        with start_workers(self.jobs(learn), self.config.cluster, self.context.warn) as started:
-            workers = list(started)
-            learner = RemoteLearner(workers.pop(0)) if learn else None
-            judges = {name: Engines([workers.pop(0)]) for name in self._separate_judges}
-            engines = Engines(workers)
+        placement, options = self.placement, {"on_ray": self.config.cluster.ray, "on_cluster": self.hardware.is_cluster}
+        with start_workers(placement, self.context.warn, **options) as workers:
+            learners, rollouts, judges = ([own for own in workers if own.job.role == role] for role in _ROLES)
+            engines, separate = Engines(rollouts), dict(zip(self._separate_judges, judges, strict=True))
             for name, handle in self.context.handles.items():
-                handle.worker = judges.get(name, engines)
-            yield learner, engines
+                handle.worker = Engines([separate[name]]) if name in separate else engines
+            sharing = [job for device in placement.devices if device.is_learners_card for job in device.jobs]
+            sleepers = [worker for worker in (*rollouts, *judges) if worker.job in sharing]
+            yield Learners(learners, engines, sleepers, placement.transfer) if learners else None, engines
 
     @property
     def _separate_judges(self) -> list[str]:

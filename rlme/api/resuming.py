@@ -1,14 +1,11 @@
 """What must be as it was for a run to go on."""
 
-import dataclasses
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlme.api.plan import Plan
 from rlme.config import Config, general_config
 from rlme.core import UserError
-from rlme.data.dataset import fingerprint
 from rlme.runs.checkpoints import list_checkpoints, read_state
 from rlme.runs.folder import Run
 
@@ -24,12 +21,17 @@ MAY_CHANGE = (
     "judging.retries",
     "judging.timeout",
     "learner.micro_batch_tokens",
+    "learner.recompute",
+    "learner.shard",
+    "learner.workers",
+    "model.gpu_needed",
     "model.trust_remote_code",
     "monitor.keep_best",
     "monitor.stop",
     "rollout.batch_tokens",
     "rollout.gpu_memory",
     "rollout.max_logprob_gap",
+    "rollout.tensor_parallel",
     "rollout.workers",
 )
 
@@ -44,16 +46,8 @@ def check_same_settings(earlier: Run, config: Config) -> None:
         raise UserError(f"This run has done {done} steps already. Give --steps of {done} or more.")
 
 
-def inputs_of(plan: Plan) -> dict[str, Any]:
-    """What the settings do not hold: the rows, and the options of rewards that Python passed as objects."""
-    return {
-        "data_fingerprint": fingerprint([*plan.prompts.problems, *plan.held_out.problems]),
-        "python_options": json.loads(json.dumps(plan.context.object_options, default=_plain)),
-    }
-
-
 def check_same_inputs(earlier: Run, plan: Plan) -> None:
-    before, now = earlier.info, inputs_of(plan)
+    before, now = earlier.info, plan.inputs
     if now["python_options"] != before.get("python_options"):
         raise UserError(
             f"A resumed run keeps its reward, whose options were {before.get('python_options')}. Pass those, "
@@ -62,12 +56,6 @@ def check_same_inputs(earlier: Run, plan: Plan) -> None:
     if now["data_fingerprint"] != before.get("data_fingerprint"):
         sources = " or ".join(filter(None, (plan.config.data.train, plan.config.data.eval)))
         raise UserError(f"The data ({sources}) changed since this run began. Restore it, or start a new run.")
-
-
-def _plain(value: Any) -> Any:
-    if not dataclasses.is_dataclass(value):
-        return getattr(value, "__name__", type(value).__name__)
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if getattr(value, f.name) != f.default}
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

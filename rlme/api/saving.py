@@ -8,22 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from rlme.api.plan import Plan
-from rlme.cluster.workers import RemoteLearner
+from rlme.cluster.learners import Learners
+from rlme.core import Completion
 from rlme.runs.checkpoints import list_checkpoints, read_state, save_checkpoint
 from rlme.runs.interrupts import Interrupts
 from rlme.runs.writer import RunWriter, replace_folder
+from rlme.sampler import Sampler
 
 
 @dataclass
 class RunSaver:
     plan: Plan
-    learner: RemoteLearner
+    learner: Learners
+    sampler: Sampler
     writer: RunWriter
     interrupts: Interrupts
 
     def __post_init__(self) -> None:
-        rewards = deepcopy(self.plan.context.state())
-        self._first: dict[str, Any] = {"step": 0, "logs": {}, "rewards": rewards, "stopping": False}
+        self._first = self._state(0, stopping=False) | {"logs": {}}
         self._marked: dict[str, Any] | None = None  # the state that goes with the learner's weights, where one does
         self._saved: dict[str, Any] | None = None
 
@@ -34,6 +36,10 @@ class RunSaver:
             state = read_state(checkpoints[-1])
             self.learner.load_state(str(checkpoints[-1]))
         self.plan.context.restore(deepcopy(state["rewards"]))
+        self.sampler.ahead[:] = [
+            [Completion(tuple(tokens), tuple(logprobs), finish) for tokens, logprobs, finish in group]
+            for group in state["ahead"]
+        ]
         self.writer.rewind(state["logs"])
         self._marked = self._saved = state
         self.interrupts.release()
@@ -44,9 +50,18 @@ class RunSaver:
         self._marked = None
 
     def mark(self, step: int, stopping: bool) -> None:
-        rewards = deepcopy(self.plan.context.state())
-        self._marked = {"step": step, "logs": self.writer.log_sizes(), "rewards": rewards, "stopping": stopping}
+        self._marked = self._state(step, stopping)
         self.interrupts.release()
+
+    def _state(self, step: int, stopping: bool) -> dict[str, Any]:
+        return {
+            "step": step,
+            "logs": self.writer.log_sizes(),
+            "rewards": deepcopy(self.plan.context.state()),
+            "stopping": stopping,
+            # The weights that drew these are gone.
+            "ahead": [[(own.tokens, own.logprobs, own.finish) for own in group] for group in self.sampler.ahead],
+        }
 
     def checkpoint(self) -> None:
         """Of the last mark. One step is saved once, since replacing a checkpoint would leave a moment with none."""

@@ -12,17 +12,18 @@ from typing import Any
 
 from rlme.api.auditing import quick_audit
 from rlme.api.plan import Plan
-from rlme.api.resuming import inputs_of
 from rlme.api.saving import RunSaver
+from rlme.batch import Extension, Resampling
+from rlme.cluster.engines import Engines
+from rlme.cluster.learners import Learners
 from rlme.cluster.worker import LearnerLost
-from rlme.cluster.workers import Engines, RemoteLearner
 from rlme.config import to_toml
 from rlme.core import RlmeError, UserError, first_line
 from rlme.core.resources import explain_shortages
 from rlme.engines.choice import gpu_names
 from rlme.loop import run_steps
 from rlme.recorder import Recorder
-from rlme.runs.checkpoints import list_checkpoints
+from rlme.runs.checkpoints import last_saved_step
 from rlme.runs.display import Display
 from rlme.runs.folder import Run
 from rlme.runs.interrupts import Interrupts
@@ -61,7 +62,7 @@ class Session:
             raise
         return self.writer.run
 
-    def _introduce(self, learner: RemoteLearner, engines: Engines) -> None:
+    def _introduce(self, learner: Learners, engines: Engines) -> None:
         self.writer.note(shares_prefixes=learner.shares_prefixes())
         if self.config.learner.share_prefixes and not self.writer.info["shares_prefixes"]:
             self.display.say(
@@ -70,28 +71,28 @@ class Session:
         if "audit" not in self.writer.info:
             self.writer.note(audit=quick_audit(self.plan, engines, self.display))
 
-    def _train(self, learner: RemoteLearner, engines: Engines) -> bool:
+    def _train(self, learner: Learners, engines: Engines) -> bool:
         """Whether an alarm stopped it."""
-        saver, deaths = RunSaver(self.plan, learner, self.writer, self.interrupts), Counter[int]()
+        sampler = Sampler(self.config, self.plan.codec, engines, self.plan.prompts)
+        saver, deaths = RunSaver(self.plan, learner, sampler, self.writer, self.interrupts), Counter[int]()
         while True:
             try:
                 if deaths:
-                    learner.worker.replace()
-                return self._from_last_checkpoint(learner, engines, saver)
+                    learner.restart()
+                return self._from_last_checkpoint(learner, sampler, saver)
             except LearnerLost as error:
                 step = self._saved_step()
                 deaths[step] += 1
                 if deaths[step] > self.config.cluster.restarts or self.interrupts.signal:
                     raise
-                self.display.warn(f"{str(error).partition('.')[0]}, and restarts from step {step}.")
+                self.display.warn(f"{error.event}, and restarts from step {step}.")
             except KeyboardInterrupt:
                 with suppress(RlmeError):  # the signal may have reached the learner too
                     saver.checkpoint()
                 raise
 
-    def _from_last_checkpoint(self, learner: RemoteLearner, engines: Engines, saver: RunSaver) -> bool:
+    def _from_last_checkpoint(self, learner: Learners, sampler: Sampler, saver: RunSaver) -> bool:
         plan, display, state = self.plan, self.display, saver.restore()
-        sampler = Sampler(self.config, plan.codec, engines, plan.prompts)
         health = Health(self.config, display.warn, lambda: plan.scorer.last_failure)
         evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors, display.warn)
         recorder = Recorder(
@@ -101,16 +102,22 @@ class Session:
             health,
             evaluator,
             saver,
-            lambda: engines.sampling_seconds + learner.update_seconds,
+            lambda: (learner.engines.seconds, learner.seconds),
         )
         # Resuming a run that has already stopped at its alarm means going past it.
         recorder.should_stop = (
             state["stopping"] and self.config.monitor.stop and self.earlier.get("status") != "stopped"
         )
-        run_steps(self.config, state["step"], sampler, plan.scorer, learner, recorder)
+        run_steps(self.config, state["step"], sampler, plan.scorer, self._extensions(sampler), learner, recorder)
         saver.checkpoint()
         saver.final()
         return recorder.should_stop
+
+    def _extensions(self, sampler: Sampler) -> list[Extension]:
+        extensions: list[Extension] = []
+        if self.config.rollout.resample:
+            extensions.append(Resampling(self.config, sampler, self.plan.scorer))
+        return extensions
 
     def _leave(self, error: BaseException) -> None:
         is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit) or bool(self.interrupts.signal)
@@ -134,7 +141,7 @@ class Session:
         return f"rlme train --resume {shlex.quote(str(self.path))}{consent}"
 
     def _saved_step(self) -> int:
-        return max((int(path.name.removeprefix("step-")) for path in list_checkpoints(self.writer.path)), default=0)
+        return last_saved_step(self.writer.path)
 
     def _warnings(self) -> list[str]:
         return list(dict.fromkeys([*self.earlier.get("warnings", []), *self.display.warnings]))
@@ -146,9 +153,10 @@ class Session:
                 versions[package] = version(package)
         return {
             "engine": self.config.rollout.engine,
-            "actors": [job.role for job in self.plan.jobs()] if self.config.cluster.ray else [],
+            "actors": [job.role for job in self.plan.placement.jobs] if self.config.cluster.ray else [],
             "summary": self.plan.summary(),
-            **inputs_of(self.plan),
+            "placement": {own.name: [job.name for job in own.jobs] for own in self.plan.placement.devices},
+            **self.plan.inputs,
             "versions": versions,
             "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpu_names()},
         }

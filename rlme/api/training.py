@@ -36,6 +36,8 @@ def train(
     resume: str | Path | Run | None = None,
     engine: str | None = None,
     workers: int | None = None,
+    learners: int | None = None,
+    address: str | None = None,
     ray: bool | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Run:
@@ -61,6 +63,8 @@ def train(
         "seed": seed,
         "rollout.engine": engine,
         "rollout.workers": workers,
+        "learner.workers": learners,
+        "cluster.address": address,
         "cluster.ray": ray,
         **(settings or {}),
     }
@@ -89,12 +93,14 @@ def train_from_flags(
         else:
             check_new_folder(path)
         display.phase("read the data")
-        plan = stack.enter_context(closing(Plan(config, objects, display, flags)))
+        plan = stack.enter_context(closing(Plan(config, objects, display, flags, dry_run=dry_run)))
         if earlier:
             check_same_inputs(earlier, plan)
         display.table({**plan.summary(), "folder": str(path)})
         if dry_run:
-            display.say(f"\n{to_toml(plan.config)}")
+            from rlme.api.estimate import describe_placement
+
+            display.say(f"\n{describe_placement(plan)}\n\n{to_toml(plan.config)}")
             return None
         if not earlier:
             stack.enter_context(sole_writer(path))

@@ -5,15 +5,15 @@ import multiprocessing
 import os
 import pkgutil
 import signal
+import socket
 import threading
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, Protocol
 
 from rlme.core import RlmeError
@@ -29,7 +29,11 @@ class Died(Exception):
 
 class Host(Protocol):
     def call(self, method: str, *arguments: Any) -> Pending:
-        """Begin a call on the worker. The first is `build`, with its role, its class and the class's arguments."""
+        """Begin a call of a worker's method, or of a `module:function`. `build` makes the worker."""
+
+    def share(self, value: Any) -> Any:
+        """What to pass in place of a large value that goes to several hosts."""
+        return value
 
     def stop(self) -> None: ...
 
@@ -38,17 +42,19 @@ class _Holder:
     """The worker's side. Its class arrives as a name, so that nothing heavy is imported before `settle_in`."""
 
     worker: Any = None
-    role = ""
+    role = "driver"
 
-    def settle_in(self, home: str, threads: int) -> None:
-        # Ray's processes start in a private home; the model cache and the hub token are in the real one.
-        os.environ |= {"HOME": home, "OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
+    def settle_in(self, environment: dict[str, str]) -> None:
+        os.environ |= environment
 
     def run(self, method: str, *arguments: Any) -> tuple[Any, float]:
         began = time.monotonic()
         self.role = arguments[0] if method == "build" else self.role
         with warnings.catch_warnings(action="ignore"), explain_shortages(self.role):
-            result = self._build(*arguments[1:]) if method == "build" else getattr(self.worker, method)(*arguments)
+            if method == "build":
+                result = self._build(*arguments[1:])
+            else:
+                result = (pkgutil.resolve_name(method) if ":" in method else getattr(self.worker, method))(*arguments)
         return result, time.monotonic() - began
 
     def _build(self, worker_class: str, *arguments: Any) -> int:
@@ -58,7 +64,7 @@ class _Holder:
         return os.getpid()
 
 
-class LocalHost:
+class LocalHost(Host):
     """In this process, where nothing can be timed out or replaced."""
 
     def __init__(self) -> None:
@@ -72,12 +78,12 @@ class LocalHost:
         self.holder.worker = None
 
 
-class RayHost:
-    def __init__(self, threads: int, gpus: float) -> None:
+class RayHost(Host):
+    def __init__(self, options: dict[str, Any], environment: dict[str, str]) -> None:
         import ray
 
-        self.actor = ray.remote(_Holder).options(num_cpus=0, num_gpus=gpus).remote()
-        self.actor.settle_in.remote(str(Path.home()), threads)
+        self.actor = ray.remote(_Holder).options(num_cpus=0, **options).remote()
+        self.actor.settle_in.remote(environment)
 
     def call(self, method: str, *arguments: Any) -> Pending:
         import ray
@@ -99,13 +105,30 @@ class RayHost:
 
         return wait
 
+    def share(self, value: Any) -> Any:
+        import ray
+
+        return ray.put(value)
+
     def stop(self) -> None:
         import ray
 
         ray.kill(self.actor)
 
 
-class ChildHost:
+def own_address() -> str:
+    """On a worker: where the others reach its machine."""
+    import ray
+
+    return ray.util.get_node_ip_address()
+
+
+def free_port(address: str) -> int:
+    with socket.create_server((address, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class ChildHost(Host):
     """In a child process, with no Ray: for vLLM, which cannot share a process with the learner."""
 
     def __init__(self) -> None:
@@ -113,15 +136,19 @@ class ChildHost:
         self.last_call: Any = None
 
     def call(self, method: str, *arguments: Any) -> Pending:
+        try:
+            future = self.pool.submit(_run_in_child, method, *arguments)
+        except BrokenProcessPool as error:  # it is for `wait` to raise
+            future = Future()
+            future.set_exception(error)
+        self.last_call = future
+
         def wait(seconds: float) -> tuple[Any, float]:
             try:
-                return (future or self.pool.submit(int)).result(seconds)
+                return future.result(seconds)
             except BrokenProcessPool as error:
                 raise Died from error
 
-        future = None
-        with suppress(BrokenProcessPool):  # `wait` meets it again
-            future = self.last_call = self.pool.submit(_run_in_child, method, *arguments)
         return wait
 
     def stop(self) -> None:
@@ -138,9 +165,8 @@ def _child_holder() -> _Holder:
         os._exit(1)
 
     threading.Thread(target=end_with_the_driver, daemon=True).start()
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches the whole process group, and is the driver's to handle
+    # Ctrl-C reaches the whole process group, and is the driver's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     for stream in (1, 2):  # errors come back as exceptions; the rest is library noise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     return _Holder()

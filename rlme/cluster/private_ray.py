@@ -20,18 +20,17 @@ from pathlib import Path
 import psutil
 
 _LONGEST_TEMP_PATH = 24  # Ray puts Unix sockets below it, and their paths are limited to about 100 bytes
+QUIET_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 @contextmanager
-def private_ray() -> Iterator[None]:
-    """Where the caller's program has started Ray itself, that one is used and left running."""
-    settings = {
-        "RAY_USAGE_STATS_ENABLED": "0",
+def private_ray(gpus: int | None = None) -> Iterator[None]:
+    """It offers `gpus`, or those that Ray finds. Where Ray is running already, that one is used and left running."""
+    settings = QUIET_RAY | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # selects loopback, on Linux too
         "RAY_worker_niceness": "0",  # at Ray's low priority, one busy program starves a thread that the others wait for
-        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
-    with _environment(settings):
+    with environment(settings):
         import ray
         from ray._private import ray_constants
 
@@ -39,19 +38,19 @@ def private_ray() -> Iterator[None]:
         yield
         return
     ray_constants.ENABLE_RAY_CLUSTER = False  # it is read on import, which the caller may have done already
-    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it answers SIGTERM with a stack dump and an abort
     settings |= {"HOME": str(_private_home()), "PYTHONUSERBASE": site.getuserbase()}
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
     temp = tempfile.mkdtemp(prefix="rlme", dir=None if is_short else "/tmp")
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), temp]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as janitor:
-        on_termination, others = signal.getsignal(signal.SIGTERM), psutil.Process().children(recursive=True)
+        others = psutil.Process().children(recursive=True)
         try:
-            with _environment(settings), warnings.catch_warnings(action="ignore"):
+            with environment(settings), warnings.catch_warnings(action="ignore"), keeping_sigterm():
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     num_cpus=0,  # actors take turns on all the cores; this also keeps Ray from starting idle workers
+                    num_gpus=gpus,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     _temp_dir=temp,
@@ -59,8 +58,6 @@ def private_ray() -> Iterator[None]:
             for process in psutil.Process().children(recursive=True):
                 if process not in others:
                     print(process.pid, file=janitor.stdin, flush=True)
-            if on_termination is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_termination)  # Ray puts its own there
             yield
         finally:
             ray.shutdown()
@@ -83,7 +80,19 @@ def _private_home() -> Path:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def keeping_sigterm() -> Iterator[None]:
+    """Around `ray.init`, which would answer SIGTERM in our place, with a stack dump and an abort."""
+    from ray._private import ray_constants
+
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -18,6 +18,8 @@ from rlme.core.text import read_text
 Table = dict[str, Any]
 _WORDS = {"True": True, "False": False}
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
+# A layer that gives the first key undoes what earlier layers chose, for theirs, as the second.
+_CHOSEN_FOR = (("rewards.judge.question", "rewards.judge.sees", "reply"), ("model.name", "model.gpu_needed", ""))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +43,9 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
 
     settings = base
     for layer in layers:
-        if _lookup(layer, "rewards.judge.question") and _lookup(settings, "rewards.judge.sees"):
-            # What the judge sees was chosen for an earlier layer's question, not for this one.
-            settings = _merge(settings, _nest("rewards.judge.sees", "reply"))
+        for cause, key, general in _CHOSEN_FOR:
+            if _lookup(layer, cause) and _lookup(settings, key):
+                settings = _merge(settings, _nest(key, general))
         settings = _merge(settings, layer)
     config = _validate(_with_absolute_paths_in(settings))
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
@@ -62,30 +64,35 @@ def general_config(values: Mapping[str, Any]) -> Config:
 
 
 def _with_absolute_paths_in(settings: Table) -> Table:
-    for key in ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge"):
-        if value := _lookup(settings, key):
-            settings = _merge(settings, _nest(key, _with_absolute_paths(value)))
-    return _with_absolute_reward_files(settings)
-
-
-def _with_absolute_reward_files(settings: Table) -> Table:
-    def mend(value: Any) -> Any:
-        if isinstance(value, list):
-            return [mend(entry) for entry in value]
-        if isinstance(value, dict):
-            return {mend(name): weight for name, weight in value.items()}
-        file, marker, rest = value.rpartition(".py:") if isinstance(value, str) else ("", "", "")
-        return f"{_with_absolute_paths(f'{file}.py')}:{rest}" if marker else value
-
+    """So that the saved settings mean the same from any working directory."""
     sections = settings["rewards"] if isinstance(settings.get("rewards"), dict) else {}
-    for key in (
-        "reward",
-        "monitor.rewards",
-        *(f"rewards.{name}.{key}" for name in sections for key in ("use", "reward")),
-    ):
-        if value := _lookup(settings, key):
-            settings = _merge(settings, _nest(key, mend(value)))
+    paths = ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge")
+    rewards = ("reward", "monitor.rewards", *(f"rewards.{own}.{key}" for own in sections for key in ("use", "reward")))
+    for keys, mend in ((paths, _absolute_path), (rewards, _absolute_reward)):
+        for key in keys:
+            if value := _lookup(settings, key):
+                settings = _merge(settings, _nest(key, _each_name(value, mend)))
     return settings
+
+
+def _each_name(value: Any, mend: Callable[[str], str]) -> Any:
+    """Of one name, a list of names, or a table of names and weights."""
+    if isinstance(value, list):
+        return [_each_name(entry, mend) for entry in value]
+    if isinstance(value, dict):
+        return {_each_name(name, mend): weight for name, weight in value.items()}
+    return mend(os.fspath(value)) if isinstance(value, str | Path) else value
+
+
+def _absolute_path(name: str) -> str:
+    # Path.exists() would raise on a name that is too long for a file.
+    is_path = name and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
+    return str(Path(name).expanduser().resolve()) if is_path else name
+
+
+def _absolute_reward(name: str) -> str:
+    file, marker, rest = name.rpartition(".py:")
+    return f"{_absolute_path(f'{file}.py')}:{rest}" if marker else name
 
 
 def _validate(settings: Table) -> Config:
@@ -141,17 +148,6 @@ def _from_keys(values: Iterable[tuple[str, Any]]) -> Table:
     for key, value in values:
         table = _merge(table, _nest(key, os.fspath(value) if isinstance(value, Path) else value))
     return table
-
-
-def _with_absolute_paths(value: Any) -> Any:
-    """So that the saved settings mean the same from any working directory."""
-    if isinstance(value, list):
-        return [_with_absolute_paths(entry) for entry in value]
-    if isinstance(value, dict):
-        return {_with_absolute_paths(name): weight for name, weight in value.items()}
-    # Path.exists() would raise on a name that is too long for a file.
-    is_path = isinstance(value, str | Path) and value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    return str(Path(value).expanduser().resolve()) if is_path else value
 
 
 def _nest(key: str, value: Any) -> Table:

@@ -25,6 +25,9 @@ class ModelConfig(Section):
     trust_remote_code: bool = Field(
         False, description="Run code that comes with a model. A file alone cannot turn it on."
     )
+    gpu_needed: str = Field(
+        "", description="The GPU that this model needs, in words, for a machine with none. Another model clears it."
+    )
 
 
 class DataConfig(Section):
@@ -60,6 +63,9 @@ class RolloutConfig(Section):
         "auto", description="`auto` is vLLM where it is installed and has a GPU."
     )
     workers: int = Field(1, ge=1, description="Engines that share a step's prompts.")
+    tensor_parallel: int = Field(1, ge=1, description="GPUs, on one machine, that each vLLM engine is split over.")
+    overlap: bool = Field(False, description="Sample the next step during the update, from weights one version old.")
+    resample: int = Field(0, ge=0, description="The most rounds, in a step, of new prompts in place of flat groups.")
     prompts: int = Field(8, ge=1, description="Prompts in a step.")
     samples: int = Field(8, ge=2, description="Replies drawn for each prompt.")
     max_tokens: int = Field(512, ge=1, description="The most tokens in a reply.")
@@ -72,6 +78,9 @@ class RolloutConfig(Section):
 
 
 class LearnerConfig(Section):
+    workers: int = Field(1, ge=1, description="Learners that share a step's samples, and add up their gradients.")
+    shard: bool = Field(False, description="Split the weights and the optimiser's state over the learners, by FSDP2.")
+    recompute: bool = Field(False, description="Gradient checkpointing: less memory, for a second forward pass.")
     learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
         "auto", description="AdamW's rate; `auto` is 2e-5 with LoRA and 2e-6 without."
     )
@@ -148,8 +157,9 @@ class CheckpointConfig(Section):
 
 class ClusterConfig(Section):
     ray: bool = Field(True, description="Run the models as Ray actors; false runs them in this process.")
+    address: str = Field("", description="A Ray cluster to join: `HOST:PORT` or `auto`. Empty starts a private one.")
     gpus: Literal["auto"] | Annotated[int, Field(ge=1)] = Field(
-        "auto", description="GPUs that the workers spread over, and that the machine must have; `auto` is all it has."
+        "auto", description="The most GPUs to use, which must exist; `auto` is all that the machine or cluster has."
     )
     timeout: float = Field(3600, gt=0, description="Seconds to wait for any one call on a worker or an async reward.")
     restarts: int = Field(2, ge=0, description="Times that a dead worker is replaced for one piece of work.")
@@ -198,6 +208,19 @@ class Config(Section):
                 f"learner.minibatches is {self.learner.minibatches}, but each needs a prompt; "
                 f"lower it to rollout.prompts ({self.rollout.prompts}) or less"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _scaling_has_what_it_needs(self) -> "Config":
+        on_ray = {
+            "--address": self.cluster.address,
+            "--learners": self.learner.workers > 1,
+            "rollout.tensor_parallel": self.rollout.tensor_parallel > 1,
+        }
+        if not self.cluster.ray and (asked := [name for name, is_asked in on_ray.items() if is_asked]):
+            raise ValueError(f"{asked[0]} needs Ray; drop it, or drop --no-ray")
+        if self.rollout.overlap and not self.learner.sampler_cap:
+            raise ValueError("rollout.overlap trains on older samples, which needs learner.sampler_cap above 0")
         return self
 
     @property

@@ -43,6 +43,22 @@ class Trajectory:
     completion: Completion
     advantage: float
 
+    @property
+    def tokens(self) -> Tokens:
+        return self.completion.tokens
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A reply to imitate. A batch's lessons add their weighted negative log-likelihood, as a mean over their tokens."""
+
+    prompt: Tokens
+    tokens: Tokens
+    weight: float
+
+
+Example = Trajectory | Lesson
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -50,6 +66,7 @@ class Weights:
 
     tensors: Mapping[str, Any]
     lora: Mapping[str, Any] | None = None  # PEFT's adapter config; None for a whole model
+    transfer: Mapping[str, Any] | None = None  # in place of tensors, how vLLM fetches them from GPU to GPU
 
 
 class TokenScorer(Protocol):

@@ -91,7 +91,7 @@ def batch_indices(rows: int, size: int, seed: int, step: int) -> list[int]:
     return [_shuffled(rows, seed, position // rows)[position % rows] for position in positions]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=16)
 def _shuffled(rows: int, seed: int, epoch: int) -> list[int]:
     return random.Random(derive_seed("order", seed, epoch)).sample(range(rows), rows)
 

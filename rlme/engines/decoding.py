@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlme.core import Completion, Request, Sampling
 from rlme.engines.kv_cache import GroupCache
+from rlme.models.head import log_softmax
+
+_BLOCK = 128
 
 
 class _Reply:
@@ -33,18 +37,28 @@ class _Reply:
 
 def _draw(logits: Tensor, rows: list[int], replies: list[_Reply], temperature: float) -> None:
     """Give each reply its next token, from its row of the logits."""
-    logprobs = (logits.float() / (temperature or 1)).log_softmax(-1)
+    logprobs = log_softmax(logits, temperature or 1)
     if temperature:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        points = [cumulative[row, -1] * reply.random.random() for row, reply in zip(rows, replies, strict=True)]
-        tokens = torch.stack(
-            [torch.searchsorted(cumulative[row], point, right=True) for row, point in zip(rows, points, strict=True)]
-        ).clamp(max=logits.shape[1] - 1)
+        points = torch.tensor([[reply.random.random()] for reply in replies], dtype=torch.float64, device=logits.device)
+        tokens = _quantiles(logprobs.exp(), rows, points).clamp(max=logits.shape[1] - 1)
     else:
         tokens = logprobs.argmax(-1)[rows]
     for reply, token, logprob in zip(replies, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
         reply.tokens.append(token)
         reply.logprobs.append(logprob)
+
+
+def _quantiles(probabilities: Tensor, rows: list[int], points: Tensor) -> Tensor:
+    """The token at each point of its row's distribution. Finding its block first spares a slow sum over all tokens."""
+    short = -probabilities.shape[1] % _BLOCK
+    blocks = (pad(probabilities, (0, short)) if short else probabilities).unflatten(1, (-1, _BLOCK))
+    edges = pad(blocks.sum(-1).cumsum(-1, dtype=torch.float64), (1, 0))[rows]
+    points = points * edges[:, -1:]
+    block = torch.searchsorted(edges, points, right=True) - 1
+    start, end = edges.gather(1, block), edges.gather(1, block + 1)
+    inside = blocks[rows, block[:, 0]].cumsum(-1, dtype=torch.float64)
+    place = torch.searchsorted(inside, (points - start) / (end - start) * inside[:, -1:], right=True)
+    return (block * _BLOCK + place)[:, 0]
 
 
 def decode_shared(model: Any, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:

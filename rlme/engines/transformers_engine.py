@@ -74,6 +74,10 @@ class TransformersEngine:
         for name, parameter in self.model.named_parameters():
             parameter.copy_(tensor(name))
 
+    def sleep(self) -> None:
+        """The weights stay on a shared card; the room that sampling took is given back."""
+        torch.cuda.empty_cache()
+
     def _use_adapter(self, use: bool) -> None:
         for layer in self.layers.values():
             layer.use_adapter = use

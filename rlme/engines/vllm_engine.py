@@ -25,16 +25,28 @@ def _keep_local() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     if not torch.cuda.is_available() and hasattr(os, "sched_getaffinity"):
-        cores = sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, cores)))
+        cores = sorted(os.sched_getaffinity(0))
+        # Engines that share the machine must not all bind to its first cores.
+        binding = ",".join(map(str, cores)) if torch.get_num_threads() == len(cores) else "nobind"
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", binding)
+
+
+def gpu_options(config: Config, sleeps: bool, transfer: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"gpu_memory_utilization": config.rollout.gpu_memory, "enable_sleep_mode": sleeps}
+    if config.rollout.tensor_parallel > 1:
+        options |= {"tensor_parallel_size": config.rollout.tensor_parallel, "distributed_executor_backend": "mp"}
+    if not config.model.lora_rank:
+        options["hf_overrides"] = {"head_dtype": "float32"}  # as in the learner; a judge's small odds need it too
+    return options | ({"weight_transfer_config": {"backend": transfer}} if transfer else {})
 
 
 class VllmEngine:
-    def __init__(self, config: Config, max_length: int) -> None:
+    def __init__(self, config: Config, max_length: int, sleeps: bool = False, transfer: str = "") -> None:
+        """It `sleeps` where it shares a card with a learner. `transfer` is a back end of vLLM's weight transfer."""
         _keep_local()
         from vllm import LLM
 
-        options: dict[str, Any] = {"gpu_memory_utilization": config.rollout.gpu_memory}
+        options = gpu_options(config, sleeps, transfer)
         if not torch.cuda.is_available():
             options = {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         if config.model.lora_rank > _LORA_RANKS[-1]:
@@ -52,6 +64,8 @@ class VllmEngine:
             **options,
         )
         self.adapter: Any = None
+        self.asleep: list[str] = []
+        self.has_transfer = False
         self.folder = tempfile.TemporaryDirectory(prefix="rlme-adapters-")
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
@@ -83,13 +97,34 @@ class VllmEngine:
             for query in queries
         ]
 
+    def sleep(self) -> None:
+        """Give the card back until the next call. Weights that a transfer will replace are not even kept."""
+        if not self.asleep:
+            self.llm.sleep(level=2 if self.has_transfer else 1)
+            self.asleep = ["weights", "kv_cache"]
+
+    def _wake(self, *parts: str) -> None:
+        if due := [part for part in parts if part in self.asleep]:
+            self.llm.wake_up(due)
+            self.asleep = [part for part in self.asleep if part not in due]
+
+    def open_transfer(self, meeting: dict[str, Any]) -> None:
+        self.llm.init_weight_transfer_engine({"init_info": meeting})
+        self.has_transfer = True
+
     def load(self, weights: Weights) -> None:
-        if weights.lora:
+        self._wake("weights")
+        if weights.transfer:
+            self.llm.start_weight_update()
+            self.llm.update_weights({"update_info": dict(weights.transfer)})
+            self.llm.finish_weight_update()
+        elif weights.lora:
             self._load_adapter(weights)
         else:
             tensors = ((name, torch.tensor(array)) for name, array in weights.tensors.items())
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
             self.llm.apply_model(_refresh_tied_head)
+        self._wake("kv_cache")
         if not self.llm.reset_prefix_cache():
             raise RlmeError("vLLM could not clear its prefix cache, so it would mix old weights with new ones.")
 
@@ -110,6 +145,7 @@ class VllmEngine:
     def _run(self, prompts: list[Tokens], settings: list[dict[str, Any]], adapter: Any) -> list[Any]:
         from vllm import SamplingParams
 
+        self._wake("weights", "kv_cache")
         outputs = self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
             [SamplingParams(detokenize=False, ignore_eos=True, **setting) for setting in settings],

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlme.config import LearnerConfig
+from rlme.core import Example, Lesson
 
 
 def token_losses(
@@ -30,9 +31,15 @@ def kl_estimate(new: Tensor, initial: Tensor) -> Tensor:
     return (initial - new).exp() - (initial - new) - 1
 
 
-def token_weights(config: LearnerConfig, lengths: Sequence[int], max_tokens: int) -> list[float]:
-    """The weight of each reply's tokens. Fixed over the whole batch, so micro-batches cannot change the gradient."""
-    if config.aggregation == "sequence_mean":
-        return [1 / (length * len(lengths)) for length in lengths]
+def example_weights(config: LearnerConfig, batch: Sequence[Example], max_tokens: int) -> list[float]:
+    """The weight of each example's tokens. Fixed over the whole batch, so no way of splitting it moves the gradient."""
+    lengths = [len(example.tokens) for example in batch if not isinstance(example, Lesson)]
     total = sum(lengths) if config.aggregation == "token_mean" else len(lengths) * max_tokens
-    return [1 / total] * len(lengths)
+    taught = sum(len(example.tokens) for example in batch) - sum(lengths)
+
+    def weight(example: Example) -> float:
+        if isinstance(example, Lesson):
+            return example.weight / taught
+        return 1 / (len(example.tokens) * len(lengths) if config.aggregation == "sequence_mean" else total)
+
+    return list(map(weight, batch))

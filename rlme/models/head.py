@@ -15,7 +15,9 @@ def chunked_logprobs(head: Any, states: Tensor, rows: Tensor, targets: Tensor, t
     """The log-prob of `targets[i]` after `states[rows[i]]`."""
 
     def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
-        return log_softmax(head(chunk), temperature)[chunk_rows, chunk_targets]
+        # In the layer's own precision: where that is float32, rounded logits would blur small differences.
+        with torch.autocast(chunk.device.type, enabled=False):
+            return log_softmax(head(chunk.to(head.weight.dtype)), temperature)[chunk_rows, chunk_targets]
 
     needs_gradient = torch.is_grad_enabled() and states.requires_grad
     is_frozen = type(head) is torch.nn.Linear and not head.weight.requires_grad and head.weight.dtype == torch.float32

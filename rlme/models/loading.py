@@ -21,7 +21,7 @@ def compute_dtype(config: ModelConfig) -> torch.dtype:
     return getattr(torch, config.dtype)
 
 
-def load_model(config: ModelConfig, dtype: torch.dtype) -> Any:
+def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """In eval mode, where it stays: dropout would make the learner score a sample unlike its engine."""
     quiet_transformers()
     options = {"trust_remote_code": config.trust_remote_code}
@@ -33,7 +33,7 @@ def load_model(config: ModelConfig, dtype: torch.dtype) -> Any:
         raise UserError(
             f"Cannot load the weights of {config.name} ({first_line(error)}). Name a complete language model."
         ) from None
-    return model.to(best_device()).eval()
+    return model.to(device or best_device()).eval()
 
 
 def linear_layers(model: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlme.core import Tokens
 
-_SMALLEST_BLOCK = 64
+_SMALLEST_BLOCK = {"cpu": 64, "cuda": 512}  # a GPU would rather waste arithmetic than launch more kernels
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class TreeAttention:
         start = stem
         while start < len(ends):
             # A block as long as its ancestry keeps the copies of keys within twice the row.
-            stop = min(len(ends), start + max(_SMALLEST_BLOCK, stem + tree.depths[start - stem]))
+            stop = min(len(ends), start + max(_SMALLEST_BLOCK[device.type], stem + tree.depths[start - stem]))
             queries = torch.arange(start, stop, device=device)
             keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
             allowed = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
@@ -96,8 +96,10 @@ class TreeAttention:
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self.masks[0].dtype != value.dtype:
             self.masks = [mask.to(value.dtype) for mask in self.masks]
+        if query.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         # One gather and one split: slicing for each block would make a row-sized gradient for each.
         keys, values = (part.index_select(2, self.key_nodes).split(self.key_sizes, 2) for part in (key, value))
         blocks = zip(query.split(self.query_sizes, 2), keys, values, self.masks, strict=True)
-        outputs = [scaled_dot_product_attention(*block, scale=scale, enable_gqa=True) for block in blocks]
+        outputs = [scaled_dot_product_attention(*block, scale=scale, enable_gqa=query.is_cpu) for block in blocks]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)

@@ -11,14 +11,22 @@ from rlme.runs.writer import remove_folder, replace_folder
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
+    return [path for _, path in sorted(_by_step(run))]
+
+
+def last_saved_step(run: Path) -> int:
+    return max((step for step, _ in _by_step(run)), default=0)
+
+
+def _by_step(run: Path) -> list[tuple[int, Path]]:
     steps = {path: path.name.removeprefix("step-") for path in (run / "checkpoints").glob("step-*")}
-    return sorted((path for path, step in steps.items() if step.isdecimal()), key=lambda path: int(steps[path]))
+    return [(int(step), path) for path, step in steps.items() if step.isdecimal()]
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     try:
         state = json.loads((checkpoint / "state.json").read_text("utf-8"))
-        return {key: state[key] for key in ("step", "logs", "rewards", "stopping")}
+        return {key: state[key] for key in ("step", "logs", "rewards", "stopping")} | {"ahead": state.get("ahead", [])}
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise damaged(checkpoint, error) from None
 

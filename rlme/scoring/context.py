@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -106,6 +107,15 @@ class RewardContext:
     def restore(self, states: Sequence[Any]) -> None:
         for checked, state in zip(self.started, states, strict=True):
             checked.reward.restore(state)
+
+    def passed_options(self) -> Any:
+        """`object_options` as JSON data, to compare with those of a later sitting."""
+
+        def plain(value: Any) -> Any:
+            name = getattr(value, "__name__", type(value).__name__)
+            return _passed_options(value) if dataclasses.is_dataclass(value) else name
+
+        return json.loads(json.dumps(self.object_options, default=plain))
 
     def close(self) -> None:
         with ExitStack() as stack:

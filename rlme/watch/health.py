@@ -11,6 +11,7 @@ from rlme.core import RlmeError, UserError
 
 _WINDOW = 3
 _EARLY_STEPS = 5
+_GAP_OF_ONE_UPDATE = 1.0  # the most that samples from the version before may differ by
 
 
 class Health:
@@ -20,7 +21,7 @@ class Health:
         self.said: set[str] = set()
 
     def check(self, metrics: Mapping[str, Any]) -> None:
-        self._check_gap(metrics["logprob_gap"], metrics["step"])
+        self._check_gap(metrics["logprob_gap"], metrics["step"], bool(metrics["staleness"]))
         self.recent.append(metrics)
         if len(self.recent) == self.recent.maxlen and all(line["failed_share"] > 0.5 for line in self.recent):
             raise UserError(
@@ -36,13 +37,14 @@ class Health:
         if len(self.recent) == self.recent.maxlen:
             self._check_signal()
 
-    def _check_gap(self, gap: float, step: int) -> None:
+    def _check_gap(self, gap: float, step: int, is_stale: bool) -> None:
+        limit = max(self.config.max_logprob_gap, _GAP_OF_ONE_UPDATE * is_stale)
         if math.isnan(gap):
             raise RlmeError(f"At step {step} the model's log-probs are not numbers. Lower learner.learning_rate.")
-        if gap > self.config.max_logprob_gap:
+        if gap > limit:
             raise RlmeError(
                 f"At step {step} the engine's log-probs differ from the learner's by {gap:.3g} a token, over the limit "
-                f"of {self.config.max_logprob_gap:g}. The samples do not come from the model in training, so the "
+                f"of {limit:g}. The samples do not come from the model in training, so the "
                 "updates would be wrong. Stale weights or low precision are the usual causes: try --engine "
                 "transformers or --set model.dtype=float32, or raise rollout.max_logprob_gap to go on regardless."
             )
