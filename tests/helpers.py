@@ -160,3 +160,14 @@ def assert_same_run(first, second):
     (our_logs, our_weights), (their_logs, their_weights) = contents(first), contents(second)
     assert our_logs == their_logs
     assert [name for name in {"model", *our_weights} if our_weights[name] != their_weights[name]] == []
+
+
+def assert_close_runs(first, second):
+    """The same samples, and the same figures and weights but for rounding."""
+    from safetensors.torch import load_file
+
+    assert [line["text"] for line in first.rollouts] == [line["text"] for line in second.rollouts]
+    for ours, theirs in zip(first.metrics, second.metrics, strict=True):
+        assert abs(ours["grad_norm"] - theirs["grad_norm"]) <= 1e-3 * ours["grad_norm"]
+    weights = (load_file(next((run.path / "model").glob("*.safetensors"))) for run in (first, second))
+    assert relative_error(*weights) < 1e-4

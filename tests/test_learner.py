@@ -113,6 +113,17 @@ def test_skipping_flat_groups_is_exact_even_for_a_step_with_nothing_else(tiny, m
     assert relative_error(weights_of(skipping), weights_of(thorough)) < 1e-6
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+def test_recomputing_layers_keeps_less_and_changes_no_gradient(tiny, rank):
+    found, kept = [], []
+    for recompute in (True, False):
+        learner, sizes = learner_for(tiny(), model__lora_rank=rank, learner__recompute=recompute), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, to=sizes: to.append(t.numel()) or t, lambda t: t):
+            found.append(gradient(learner, random_groups(0, longest=60)))
+        kept.append(sum(sizes))
+    assert relative_error(*found) < 1e-5 and kept[0] < 0.7 * kept[1]
+
+
 def test_dropout_is_off(tiny):
     learner = learner_for(tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5))
     first, second = (learner.policy.logprobs([((5, 6, 7), (8, 9))])[0] for _ in range(2))

@@ -65,6 +65,14 @@ def test_the_three_recipes_learn_the_small_task_and_raise_no_alarm(tmp_path):
     assert_concise_is_shorter(runs)
 
 
+@slow
+def test_with_overlap_it_still_learns_the_small_task(tmp_path):
+    flags = ["--recipe", "rlvr", "--steps", 40, "--set", "rollout.overlap=true", "--set", "eval.every=0"]
+    run = trained(tmp_path / "run", *flags)
+    assert run.evals[-1]["accuracy"] >= 0.85
+    assert {line["staleness"] for line in run.metrics[1:]} == {1}
+
+
 def own_problems(count, rng):
     people = "Amara Bjorn Chen Dmitri Esme Farid Gwen Hiro Imani Joao Keiko Lars Marta Nikhil Oona Priya Ravi".split()  # noqa: SIM905
     things = "lemons bolts postcards mugs tulips kites spoons notebooks socks bricks peaches magnets jars".split()  # noqa: SIM905
