@@ -18,7 +18,7 @@ _REPEATS = 2
 
 
 def sampling(settings: Settings, sampler: str) -> dict[str, Any]:
-    """Reply tokens a second, for a step's prompts. Only rlme's engine carries an adapter, which is against it."""
+    """Reply tokens a second, for a step's prompts. The engines carry an adapter, as in training; `generate` has none."""
     config = config_of({**settings, "steps": _REPEATS})
     codec, prompts = Codec(config.model.name), prompts_in_order(config)
     draw = (_generate if sampler == "generate" else _engine)(config, codec, sampler)
@@ -36,14 +36,11 @@ def _engine(config: Config, codec: Codec, sampler: str) -> Callable[[list[Any], 
     from rlme.engines.vllm_engine import VllmEngine
     from rlme.learner.policy import Policy
 
-    engine: Any
-    if sampler == "vLLM":
-        engine = VllmEngine(config.model_copy(update={"model": config.model.model_copy(update={"lora_rank": 0})}), 512)
-    else:
-        engine, policy = TransformersEngine(config), Policy(config)
-        for weight in policy.parameters.values():
-            weight.data += 1e-6  # an adapter of zeros would be skipped
-        engine.load(policy.weights())
+    engine: Any = VllmEngine(config, 512) if sampler == "vLLM" else TransformersEngine(config)
+    policy = Policy(config)
+    for weight in policy.parameters.values():
+        weight.data += 1e-6  # an adapter of zeros would be skipped
+    engine.load(policy.weights())
 
     def draw(prompts: list[Any], max_tokens: int) -> int:
         requests = [Request(own, tuple(random.sample(range(10**9), config.rollout.samples))) for own in prompts]

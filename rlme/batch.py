@@ -46,7 +46,7 @@ class Extension(Protocol):
     @property
     def name(self) -> str: ...
 
-    def extend(self, batch: Batch) -> None: ...
+    def extend(self, batch: Batch, sampler: Sampler) -> None: ...
 
 
 def grade(rollouts: Sequence[Rollout], scorer: Scorer, config: Config) -> list[Graded]:
@@ -62,15 +62,14 @@ class Resampling:
     """Draws new prompts in place of flat groups, as DAPO's dynamic sampling does."""
 
     config: Config
-    sampler: Sampler
     scorer: Scorer
     name: str = "resample"
 
-    def extend(self, batch: Batch) -> None:
+    def extend(self, batch: Batch, sampler: Sampler) -> None:
         for attempt in range(1, self.config.rollout.resample + 1):
             if not (places := [place for place, group in enumerate(batch.trained) if group.is_flat]):
                 break
-            groups = grade(self.sampler.instead(batch.step, attempt, len(places)), self.scorer, self.config)
+            groups = grade(sampler.instead(batch.step, attempt, len(places)), self.scorer, self.config)
             batch.redrawn += groups
             for place, group in zip(places, groups, strict=True):
                 batch.trained[place] = batch.trained[place] if group.is_flat else group

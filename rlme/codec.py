@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,17 @@ def quiet_transformers() -> None:
     transformers_logging.disable_progress_bar()
 
 
+def load_config(name: str, trust_remote_code: bool) -> Any:
+    """transformers lacks the looped architecture, so ours is registered when it meets a model that it cannot open."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except ValueError:
+        import_module("rlme.looped.ouro")
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
 class Codec:
     """A model's tokenizer and limits. Loads no weights."""
 
@@ -32,11 +44,11 @@ class Codec:
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise UserError(f"There is no model folder {name}. Give a folder with config.json, or a hub name.")
         quiet_transformers()
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoTokenizer
 
         self.name = name
         try:
-            self.config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            self.config = load_config(name, trust_remote_code)
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise UserError(
@@ -48,6 +60,10 @@ class Codec:
     @property
     def is_encoder_decoder(self) -> bool:
         return bool(self.config.is_encoder_decoder)
+
+    @property
+    def is_looped(self) -> bool:
+        return bool(self.config.model_type == "ouro")
 
     @property
     def has_chat_template(self) -> bool:

@@ -40,11 +40,11 @@ def run_steps(
             batch = Batch(step, grade(rollouts, scorer, config), staleness)
         for extension in extensions:
             with recorder.phase(extension.name):
-                extension.extend(batch)
+                extension.extend(batch, sampler)
         recorder.hold_interrupts()
         with recorder.phase("update"):
             finish = learner.begin_update([group.examples() for group in batch.trained], step)
-            if config.rollout.overlap and step < config.steps:
+            if config.rollout.overlap:
                 sampler.draw_ahead(step + 1)
             batch.metrics |= finish()
         with recorder.phase("publish"):

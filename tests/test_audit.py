@@ -30,7 +30,7 @@ def audit(judge, labelled=True):
         problem = Problem(question=str(number), answers=(str(number),) * labelled)
         texts = [f"{number}", f"So it is {number}.", "7", "Surely it must be 8.", "It is 9."]
         samples = [make_sample(problem, text, prompt=str(number)) for text in texts]
-        rollouts.append(Rollout(Prompt(problem, str(number), ()), [], samples))
+        rollouts.append(Rollout(Prompt(problem, str(number), (), ""), [], samples))
     verdicts = [[rlme.Score(float(index < 2)) if labelled else None for index in range(5)]] * len(rollouts)
     started = RewardContext(config_for("unused"), [], print).reward(judge)
     findings = judge_fitness(examine(started, rollouts, verdicts), quick=False)

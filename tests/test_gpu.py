@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import SMOLLM, config_for, random_groups, relative_error
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 import rlme
 from rlme.learner.learner import Learner
@@ -21,16 +21,15 @@ def letters(sample):
 
 
 @needs(1)
-def test_packed_groups_run_on_the_fused_kernel_with_the_plain_paths_gradient(tiny):
+def test_packed_groups_run_on_the_fused_kernel_with_the_plain_paths_gradient(tiny, monkeypatch):
     def gradient(share):
         learner = Learner(config_for(tiny(), WHOLE | {"learner.share_prefixes": share, "learner.recompute": True}))
         assert learner.shares_prefixes() == share
         learner.backward([sample for group in random_groups(0, 2, 8, 300) for sample in group], {}, {})
         return {name: weight.grad for name, weight in learner.policy.parameters.items()}
 
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        packed = gradient(True)
-    assert relative_error(packed, gradient(False)) < 1e-3
+    monkeypatch.setattr("rlme.models.tree._KERNELS", [SDPBackend.EFFICIENT_ATTENTION])
+    assert relative_error(gradient(True), gradient(False)) < 1e-3
 
 
 @pytest.mark.parametrize(

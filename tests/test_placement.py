@@ -35,7 +35,9 @@ def placed(gpus, learners, workers, settings, judges=0, machines=None):
 
 
 def names(placement):
-    return {device.name: ", ".join(job.name.replace(" worker", "") for job in device.jobs) for device in placement.devices}
+    return {
+        device.name: ", ".join(job.name.replace(" worker", "") for job in device.jobs) for device in placement.devices
+    }
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -45,7 +47,9 @@ def test_no_worker_gets_more_than_one_item_above_another(seed):
     shares = balance(loads, rng.randint(1, 8))
     totals = [sum(loads[index] for index in share) for share in shares]
     assert sorted(index for share in shares for index in share) == list(range(len(loads)))
-    assert all(total - min(totals) <= min(loads[i] for i in own) for total, own in zip(totals, shares, strict=True) if own)
+    assert all(
+        total - min(totals) <= min(loads[i] for i in own) for total, own in zip(totals, shares, strict=True) if own
+    )
 
 
 def test_engines_get_prompts_by_their_tokens(train, monkeypatch):
@@ -62,6 +66,7 @@ def test_one_gpu_is_shared_by_sleeping_and_whole_weights_go_through_ipc():
     placement = placed(1, 1, 1, WHOLE, judges=1)
     assert (names(placement), placement.transfer) == ({"GPU 0": "learner, rollout 1, judge 1"}, "ipc")
     assert placement.jobs[-1].arguments == (99, True, "ipc")
+    assert placement.jobs[-1].config.rollout.gpu_memory == 0.15
     assert placed(1, 1, 1, VLLM).transfer == ""
 
 
@@ -103,7 +108,7 @@ def test_an_engine_is_never_split_over_machines():
 
 @pytest.mark.parametrize(("overlap", "threads"), [(False, [8, 4, 4]), (True, [2, 2, 2])])
 def test_cores_are_divided_only_among_workers_that_run_at_once(overlap, threads):
-    (device,) = placed(0, 1, 2, {"rollout.overlap": overlap}, machines=[Machine("here", 8, 0)]).devices
+    (device,) = placed(0, 1, 2, VLLM | {"rollout.overlap": overlap}, machines=[Machine("here", 8, 0)]).devices
     assert [device.threads(job) for job in device.jobs] == threads
 
 
@@ -124,8 +129,9 @@ def test_a_placement_that_cannot_work_is_refused_before_any_model_loads(cli, no_
     assert outcome.status == 2 and cause in outcome.err
 
 
-def test_another_model_does_not_inherit_the_papers_need_of_a_gpu():
+def test_another_model_does_not_inherit_the_papers_need_of_a_gpu_nor_other_data_its_test_set():
     assert resolve(Flags(setup="paper", values={"model.name": "other"})).model.gpu_needed == ""
+    assert resolve(Flags(setup="paper", values={"data.train": "mine.jsonl"})).data.eval == ""
 
 
 def test_a_dry_run_plans_the_papers_model_for_gpus_that_are_not_here(cli, tiny, tmp_path, no_weights, monkeypatch):

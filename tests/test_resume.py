@@ -15,6 +15,8 @@ import torch
 from helpers import assert_same_run, launch, tiny_flags, wait_for, write_jsonl
 
 import rlme
+from rlme.cluster.learners import Learners
+from rlme.cluster.worker import LearnerLost
 from rlme.learner.learner import Learner
 from rlme.runs.checkpoints import list_checkpoints
 from rlme.runs.writer import sole_writer
@@ -71,6 +73,23 @@ def test_a_signal_saves_and_says_how_to_go_on(train, monkeypatch, tmp_path, caps
     assert f"To go on from step {saved}: call rlme.train(resume=" in capsys.readouterr().out
     assert rlme.Run(tmp_path / "run1").info["status"] == "interrupted"
     assert_same_run(whole, rlme.train(resume=tmp_path / "run1", reward=[size, "random"], monitor=size))
+
+
+def test_a_signal_while_lost_learners_restart_saves_no_untrained_weights(train, monkeypatch, tmp_path):
+    def lose_one(self, folder):
+        raise LearnerLost("The learner died")
+
+    def interrupted(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        save = Learners.save_state
+        patch.setattr(
+            Learners, "save_state", lambda *given: patch.setattr(Learners, "save_state", save) or lose_one(*given)
+        )
+        patch.setattr(Learners, "restart", interrupted)
+        train(reward=size)
+    assert list_checkpoints(tmp_path / "run0") == []
 
 
 def test_a_full_disk_is_named_and_the_one_checkpoint_that_is_kept_still_loads(train, tmp_path):

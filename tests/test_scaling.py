@@ -122,7 +122,9 @@ def test_flat_groups_are_drawn_again_up_to_the_cap_and_the_figures_stay_those_of
         assert all(before[key] == after[key] for key in ("reward", "flat_share", "length_chars"))
         assert 4 * before["flat_share"] <= after["resample/groups"] <= 8 * before["flat_share"]
         assert after["resample/flat_share"] == fmean(not any(own.advantage for own in group) for group in groups)
-    assert fmean(line["resample/flat_share"] for line in resampled.metrics) < fmean(m["flat_share"] for m in plain.metrics)
+    assert fmean(line["resample/flat_share"] for line in resampled.metrics) < fmean(
+        m["flat_share"] for m in plain.metrics
+    )
     assert len(resampled.rollouts) == sum(4 * (4 + line["resample/groups"]) for line in resampled.metrics)
     capped = train(settings | {"rollout.resample": 2}, **arguments | {"reward": lambda sample: 0})
     assert [line["resample/groups"] for line in capped.metrics] == [8, 8, 8]

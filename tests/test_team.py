@@ -1,6 +1,7 @@
 """Two real processes on gloo, against one learner."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -47,6 +48,7 @@ def exercise(learner, folder, start):
 def begin(config, rank):
     global LEARNER
     torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     LEARNER = Learner(config, rank)
@@ -54,7 +56,7 @@ def begin(config, rank):
 
 
 def go_on(port, *arguments):
-    LEARNER.join("127.0.0.1", port, "127.0.0.1")
+    LEARNER.join("127.0.0.1", port)
     return exercise(LEARNER, *arguments)
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from rlme.api.plan import Plan
 from rlme.cluster.placement import Device, Job
+from rlme.codec import load_config
 from rlme.models.head import CHUNK_LOGITS
 from rlme.models.loading import compute_dtype, linear_layers
 
@@ -29,21 +30,27 @@ class Memory:
 def describe_placement(plan: Plan) -> str:
     lines = ["Placement, and an estimate of the peak memory:"]
     for device in plan.placement.devices:
-        memories = [estimate(job, device, plan.prompts.longest) for job in device.jobs]
-        if device.gpus:  # a card's workers take turns, and give back what they worked with
-            peak = sum(own.resting for own in memories) + max(own.working - own.resting for own in memories)
-        else:
-            peak = sum(own.working for own in memories)
-        jobs = ", ".join(f"{job.name} {own.working / 1e9:.1f}" for job, own in zip(device.jobs, memories, strict=True))
-        each, has = " each" * (device.gpus > 1), _capacity(plan, device)
+        has, notes = _capacity(plan, device), []
+        updating = sampling = 0.0
+        for job in device.jobs:
+            memory, share = estimate(job, device, plan.prompts.longest), job.config.rollout.gpu_memory
+            notes.append(f"{job.name} {memory.working / 1e9:.1f}")
+            if job.role == "learner":  # only on a GPU does it give back what it worked with
+                updating += memory.working
+                sampling += memory.resting if device.gpus else memory.working
+                continue
+            taken = 0.0
+            if device.gpus and job.config.rollout.engine == "vllm" and share != "auto":
+                taken = share * has
+                notes[-1] += f" within {share:.0%} of the card" + ", which is TOO LITTLE" * (0 < taken < memory.working)
+            updating += memory.resting
+            sampling += max(taken, memory.working)
+        peak, each = max(updating, sampling), " each" * (device.gpus > 1)
         verdict = f" of its {has / 1e9:.0f} GB{', which is TOO MUCH' * (peak > has)}" if has else ""
-        lines.append(f"  {device.name}: {peak / 1e9:.1f} GB{each}{verdict} ({jobs})")
+        lines.append(f"  {device.name}: {peak / 1e9:.1f} GB{each}{verdict} ({'; '.join(notes)})")
     lines.append(f"Weights reach the engines {_TRANSFERS[plan.placement.transfer]}.")
     if any(device.is_learners_card and len(device.jobs) > 1 for device in plan.placement.devices):
         lines.append("Engines on a learner's GPU sleep during the update.")
-    if plan.hardware.gpus and plan.config.rollout.engine == "vllm":
-        share = plan.config.rollout.gpu_memory
-        lines.append(f"An engine's figure is what it needs. vLLM takes {share:.0%} of its card (rollout.gpu_memory).")
     return "\n".join(lines)
 
 
@@ -57,7 +64,7 @@ def _capacity(plan: Plan, device: Device) -> float:
 def estimate(job: Job, device: Device, prompt_tokens: int) -> Memory:
     settings, rollout, learner = job.config.model, job.config.rollout, job.config.learner
     trust = {"trust_remote_code": settings.trust_remote_code}
-    config = AutoConfig.from_pretrained(settings.name, **trust)
+    config = load_config(settings.name, **trust)
     with torch.device("meta"):
         model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(
             config, **trust
@@ -65,6 +72,7 @@ def estimate(job: Job, device: Device, prompt_tokens: int) -> Memory:
     head, text, size = model.get_output_embeddings(), config.get_text_config(), compute_dtype(settings).itemsize
     weights, layers = sum(own.numel() for own in model.parameters()), text.num_hidden_layers
     widths = sum(sum(own.weight.shape) for own in linear_layers(model).values() if own is not head)
+    loops = getattr(text, "total_ut_steps", 1)
 
     if job.role != "learner":
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
@@ -72,8 +80,8 @@ def estimate(job: Job, device: Device, prompt_tokens: int) -> Memory:
         tokens = -(-rollout.prompts // rollout.workers) * (prompt_tokens + rollout.samples * rollout.max_tokens)
         is_vllm = rollout.engine == "vllm"
         tokens = tokens if is_vllm else min(tokens, rollout.batch_tokens)
-        working = size * (weights + cache * tokens * (job.role == "rollout")) / max(1, device.gpus)
-        return Memory(_PROCESS + (0 if is_vllm and device.is_learners_card else size * weights), _PROCESS + working)
+        working = size * (weights + loops * cache * tokens * (job.role == "rollout")) / max(1, device.gpus)
+        return Memory(_PROCESS + (0 if is_vllm else size * weights), _PROCESS + working)
 
     trained, shards = settings.lora_rank * widths or weights, learner.workers if learner.shard else 1
     frozen = size * weights if settings.lora_rank else 4 * weights * bool(learner.kl)
@@ -82,5 +90,5 @@ def estimate(job: Job, device: Device, prompt_tokens: int) -> Memory:
     kept = size * widths / layers + 4 * text.hidden_size * layers if learner.recompute else size * widths
     rounded = size * weights * (size < 4 and not settings.lora_rank) / (layers if learner.recompute else 1)
     gathered = 8 * (head.weight.numel() + weights / layers) * (shards > 1)
-    activations = kept * max(learner.micro_batch_tokens, prompt_tokens + rollout.max_tokens) + 12 * CHUNK_LOGITS
+    activations = loops * kept * max(learner.micro_batch_tokens, prompt_tokens + rollout.max_tokens) + 12 * CHUNK_LOGITS
     return Memory(resting, resting + 4 * trained / shards + rounded + gathered + activations)

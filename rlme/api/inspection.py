@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from rlme.api.methods import with_builtin_model
 from rlme.api.plan import refuse_unused_judge
 from rlme.api.precheck import notices
 from rlme.cluster.workers import serve_models
@@ -21,7 +22,7 @@ from rlme.scoring.scorer import Scorer
 
 
 def show_data(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
-    config = resolve(flags)
+    config = with_builtin_model(resolve(flags))
     problems = load_problems(source, config, Display(stderr=True).warn)
     for prompt in Prompts(problems, config, Codec(config.model.name, config.model.trust_remote_code)):
         yield {"prompt": prompt.text, "answer": next(iter(prompt.problem.answers), None)}

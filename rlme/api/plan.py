@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rlme.api import methods
 from rlme.api.precheck import check_reward_settings, notices
 from rlme.cluster.engines import Engines
 from rlme.cluster.hardware import reach
@@ -50,7 +51,7 @@ class Plan:
         learn: bool = True,
         dry_run: bool = False,
     ) -> None:
-        config = _with_second_judge(config)
+        config, self._say = _with_second_judge(config), display.say
         for notice in notices(config):
             display.say(notice)
         rewards = objects.rewards or list(config.reward.items())
@@ -60,10 +61,13 @@ class Plan:
             self.hardware = resources.enter_context(reach(config, dry_run))
             if self.hardware.shortage:
                 display.warn(f"{self.hardware.shortage} This dry run plans for the GPUs that it asks for.")
-            config, self.engine_reason = settle(config, self.hardware.gpus, bool(self.hardware.shortage))
             problems, held_out = load_splits(config, objects.data, objects.eval_data, display.warn)
             problems = with_labelled_share(problems, config.data.labelled_share)
+            config = methods.with_builtin_model(config)
             self.codec = Codec(config.model.name, config.model.trust_remote_code)
+            methods.check_looped(config, self.codec)
+            facts = {"is_imagined": bool(self.hardware.shortage), "is_looped": self.codec.is_looped}
+            config, self.engine_reason = settle(config, self.hardware.gpus, **facts)
             self.prompts = Prompts(problems, config, self.codec)
             self.held_out = Prompts(held_out, config, self.codec, held_out=True)
             longest = max(self.prompts.longest, self.held_out.longest) + config.rollout.max_tokens
@@ -78,6 +82,7 @@ class Plan:
             self.monitors = start_monitors(self.context, monitors, held_out)
             self.context.check_all_options()
             self.config = config.model_copy(update={"rewards": self.context.resolved_options})
+            self.extensions = methods.extensions_for(config, self.prompts, self.scorer, self.accuracy, self.max_length)
             judges = [judge_of(self.context.handles[name]) for name in self._separate_judges]
             machines, gpus = self.hardware.machines, self.hardware.gpus
             self.placement = place(self.config, machines, gpus, self.max_length, judges, learn)
@@ -112,8 +117,10 @@ class Plan:
         where = f"on a Ray cluster of {nodes} node{'s' * (nodes > 1)}" if self.hardware.is_cluster else "on Ray"
         where = where if config.cluster.ray else "no Ray"
         overlap = ", sampling one step ahead" * config.rollout.overlap
+        loops = f", {self.codec.config.total_ut_steps} loops" if self.codec.is_looped else ""
+        trained = f"LoRA rank {rank}" if rank else "all weights"
         return {
-            "model": f"{config.model.name}, {f'LoRA rank {rank}' if rank else 'all weights'}, {config.model.dtype}",
+            "model": f"{config.model.name}, {trained}, {config.model.dtype}{loops}",
             "data": f"{config.data.train}: {len(self.prompts)} rows to train on, {len(self.held_out)} held out",
             "prompt": ", ".join(form),
             "reward": self.scorer.describe(),
@@ -127,6 +134,7 @@ class Plan:
     @contextmanager
     def start(self) -> Iterator[tuple[Learners | None, Engines]]:
         """Load every model, and connect the rewards to theirs."""
+        methods.make_missing_weights(self.codec, self._say)
         placement, options = self.placement, {"on_ray": self.config.cluster.ray, "on_cluster": self.hardware.is_cluster}
         with start_workers(placement, self.context.warn, **options) as workers:
             learners, rollouts, judges = ([own for own in workers if own.job.role == role] for role in _ROLES)

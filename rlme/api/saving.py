@@ -25,7 +25,7 @@ class RunSaver:
     interrupts: Interrupts
 
     def __post_init__(self) -> None:
-        self._first = self._state(0, stopping=False) | {"logs": {}}
+        self._first: dict[str, Any] = self._state(0, stopping=False) | {"logs": {}}
         self._marked: dict[str, Any] | None = None  # the state that goes with the learner's weights, where one does
         self._saved: dict[str, Any] | None = None
 
@@ -47,6 +47,9 @@ class RunSaver:
 
     def unmark(self) -> None:
         self.interrupts.hold()
+        self.forget_mark()
+
+    def forget_mark(self) -> None:
         self._marked = None
 
     def mark(self, step: int, stopping: bool) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 from rlme.api.auditing import quick_audit
 from rlme.api.plan import Plan
 from rlme.api.saving import RunSaver
-from rlme.batch import Extension, Resampling
 from rlme.cluster.engines import Engines
 from rlme.cluster.learners import Learners
 from rlme.cluster.worker import LearnerLost
@@ -81,6 +80,7 @@ class Session:
                     learner.restart()
                 return self._from_last_checkpoint(learner, sampler, saver)
             except LearnerLost as error:
+                saver.forget_mark()  # new learners hold untrained weights until they are restored
                 step = self._saved_step()
                 deaths[step] += 1
                 if deaths[step] > self.config.cluster.restarts or self.interrupts.signal:
@@ -108,16 +108,10 @@ class Session:
         recorder.should_stop = (
             state["stopping"] and self.config.monitor.stop and self.earlier.get("status") != "stopped"
         )
-        run_steps(self.config, state["step"], sampler, plan.scorer, self._extensions(sampler), learner, recorder)
+        run_steps(self.config, state["step"], sampler, plan.scorer, plan.extensions, learner, recorder)
         saver.checkpoint()
         saver.final()
         return recorder.should_stop
-
-    def _extensions(self, sampler: Sampler) -> list[Extension]:
-        extensions: list[Extension] = []
-        if self.config.rollout.resample:
-            extensions.append(Resampling(self.config, sampler, self.plan.scorer))
-        return extensions
 
     def _leave(self, error: BaseException) -> None:
         is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit) or bool(self.interrupts.signal)

@@ -1,5 +1,6 @@
 """Carries folders between the driver and a worker on another machine, in pieces, through Ray."""
 
+import fcntl
 import secrets
 import shutil
 import tempfile
@@ -8,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlme.core import RlmeError
-
 PIECE_BYTES = 2**26
+_PREFIX, _LOCK = "rlme-copy-", "lock"
+_locks: dict[Path, Any] = {}
 Run = Callable[..., Any]
 """Runs one of this module's functions on a machine, and returns its result."""
 
@@ -21,11 +22,23 @@ def listing(folder: str) -> list[tuple[str, int, int]]:
 
 
 def make_scratch() -> str:
-    return tempfile.mkdtemp(prefix="rlme-copy-")
+    """A worker locks its folders, so those with no lock were left by one that failed or died."""
+    for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError), (old / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(old)
+    holder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    lock = _locks[holder] = (holder / "new").open("w")
+    with suppress(OSError):  # some network file systems have no locks
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (holder / "new").rename(holder / _LOCK)
+    (holder / "files").mkdir()
+    return str(holder / "files")
 
 
 def remove(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(Path(folder).parent, ignore_errors=True)
+    _locks.pop(Path(folder).parent).close()
 
 
 def read_piece(path: Path, start: int, size: int) -> bytes:
@@ -72,12 +85,9 @@ def writable_by(there: Run, folder: str) -> Iterator[str]:
 
 @contextmanager
 def _scratch(there: Run) -> Iterator[str]:
-    folder = there(make_scratch)
-    try:
-        yield folder
-    finally:
-        with suppress(RlmeError):  # the worker may be what failed
-            there(remove, folder)
+    """Not removed after an error, when the worker may be stuck waiting for a lost one."""
+    yield (folder := there(make_scratch))
+    there(remove, folder)
 
 
 def _carry(source: Run, source_folder: str, target: Run, target_folder: str) -> None:

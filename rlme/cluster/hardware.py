@@ -64,10 +64,10 @@ def _nodes() -> list[Machine]:
 
     here = ray.get_runtime_context().get_node_id()
     alive = sorted((n for n in ray.nodes() if n["Alive"]), key=lambda n: (n["NodeID"] != here, n["NodeManagerAddress"]))
-    machines = [
-        Machine(node["NodeManagerAddress"], *(int(node["Resources"].get(k, 0)) for k in ("CPU", "GPU")), node["NodeID"])
-        for node in alive
-    ]
+    machines = []
+    for node in alive:
+        cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+        machines.append(Machine(node["NodeManagerAddress"], cores, gpus, node["NodeID"]))
     offered = [machine for machine in machines if machine.cores or machine.gpus]
     return offered or [replace(machines[0], cores=_this_machine().cores)]
 

@@ -16,6 +16,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol
 
+import psutil
+
 from rlme.core import RlmeError
 from rlme.core.resources import explain_shortages
 
@@ -46,6 +48,11 @@ class _Holder:
 
     def settle_in(self, environment: dict[str, str]) -> None:
         os.environ |= environment
+        # Left alone, gloo and NCCL may pick a network that the other nodes are not on.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if own_address() in [own.address for own in addresses]:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
     def run(self, method: str, *arguments: Any) -> tuple[Any, float]:
         began = time.monotonic()

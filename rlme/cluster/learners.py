@@ -70,10 +70,8 @@ class Learners:
 
     def _link(self) -> None:
         if len(self.workers) > 1:
-            addresses = [worker.run(hosts.own_address) for worker in self.workers]
-            port = self.first.call("host_meeting", addresses[0])()
-            pairs = zip(self.workers, addresses, strict=True)
-            together([worker.call("join", addresses[0], port, own) for worker, own in pairs])
+            address = self.first.run(hosts.own_address)
+            self._call("join", address, self.first.call("host_meeting", address)())
         if self.transfer:
             self._open_transfer()
 

@@ -1,7 +1,7 @@
 """Decides which worker goes on which GPU or machine. It starts nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlme.config import Config
@@ -103,13 +103,13 @@ def place(
         if device.gpus > 1:
             raise UserError(f"The judge {judge.model} needs a GPU of its own here. Add one, or lower --workers.")
         device.jobs.append(_judge_job(config, number, judge, device.is_learners_card))
-    return Placement([device for device in devices if device.jobs], transfer)
+    return Placement([_with_memory_shares(device) for device in devices if device.jobs], transfer)
 
 
 def place_judges(config: Config, judges: Sequence[Judge]) -> Placement:
     """With no policy beside them, on this machine."""
     jobs = [_judge_job(config, number, judge, sleeps=False) for number, judge in enumerate(judges, 1)]
-    return Placement([Device("this machine", 0, 1, jobs=jobs)])
+    return Placement([_with_memory_shares(Device("this machine", 0, 1, jobs=jobs))])
 
 
 def _judge_job(config: Config, number: int, judge: Judge, sleeps: bool) -> Job:
@@ -122,6 +122,18 @@ def _judge_job(config: Config, number: int, judge: Judge, sleeps: bool) -> Job:
 def _engine_job(role: str, number: int, config: Config, max_length: int, sleeps: bool, transfer: str = "") -> Job:
     arguments = (max_length, sleeps, transfer) if config.rollout.engine == "vllm" else ()
     return Job(role, f"{role} worker {number}", ENGINES[config.rollout.engine], config, arguments, bool(transfer))
+
+
+def _with_memory_shares(device: Device) -> Device:
+    engines = [job for job in device.jobs if job.role != "learner"]
+    for job in engines:
+        rollout, each = job.config.rollout, (0.3 if device.is_learners_card else 0.85) / len(engines)
+        share = round(each, 3) if rollout.gpu_memory == "auto" else rollout.gpu_memory
+        if device.gpus and share * sum(own.config.rollout.engine == "vllm" for own in engines) > 1:
+            raise UserError(f"{len(engines)} engines share {device.name}. Lower rollout.gpu_memory, or set it to auto.")
+        config = job.config.model_copy(update={"rollout": rollout.model_copy(update={"gpu_memory": share})})
+        device.jobs[device.jobs.index(job)] = replace(job, config=config)
+    return device
 
 
 def _check_fit(

@@ -36,16 +36,24 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     """The settings that `flags` ask for, on top of a saved run's where `base` is given."""
     given = [(key, value) for key, value in flags.values.items() if value is not None]
     from_flags = _from_keys([*given, *map(_parse_assignment, flags.assignments)])
-    layers = [_read("recipe", flags.recipe) if flags.recipe else {}, from_flags]
-    names_model = any(_lookup(layer, "model.name") for layer in layers)
+    recipe = _read("recipe", flags.recipe) if flags.recipe else {}
+    on_setups, setup = recipe.pop("setups", {}), ""
     if base is None:
-        base = _read("setup", flags.setup or "small") if flags.setup or not names_model else {}
+        names_model = any(_lookup(layer, "model.name") for layer in (recipe, from_flags))
+        setup = str(flags.setup or ("" if names_model else "small"))
+        base = _read("setup", setup) if setup else {}
+    if not isinstance(on_setups, dict) or not all(isinstance(own, dict) for own in on_setups.values()):
+        raise UserError("A recipe's `setups` holds a section for each setup, such as [setups.small.rollout]. Mend it.")
+    layers = [recipe, on_setups.get(_usual_name(Path(setup).stem), {}), from_flags]
 
     settings = base
     for layer in layers:
         for cause, key, general in _CHOSEN_FOR:
             if _lookup(layer, cause) and _lookup(settings, key):
                 settings = _merge(settings, _nest(key, general))
+        is_one_dataset = _lookup(settings, "data.train") == _lookup(settings, "data.eval")
+        if setup and is_one_dataset and _lookup(layer, "data.train"):  # its test split goes with its training split
+            settings = _merge(settings, _nest("data.eval", ""))
         settings = _merge(settings, layer)
     config = _validate(_with_absolute_paths_in(settings))
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
@@ -114,8 +122,12 @@ def built_in(kind: str) -> list[str]:
     return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
 
 
+def _usual_name(name: str | Path) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
 def _read(kind: str, name: str | Path) -> Table:
-    usual_name = str(name).strip().lower().replace("-", "_")
+    usual_name = _usual_name(name)
     if usual_name in built_in(kind):
         return tomllib.loads(resources.files(_PACKAGES[kind]).joinpath(f"{usual_name}.toml").read_text("utf-8"))
     path = Path(name).expanduser()

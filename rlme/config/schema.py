@@ -71,7 +71,10 @@ class RolloutConfig(Section):
     max_tokens: int = Field(512, ge=1, description="The most tokens in a reply.")
     temperature: float = Field(1.0, gt=0, description="Sampling temperature; the learner uses the same.")
     batch_tokens: int = Field(32768, ge=1, description="Tokens of KV cache that the transformers engine fills at once.")
-    gpu_memory: float = Field(0.35, gt=0, le=1, description="Share of a GPU's memory that vLLM takes.")
+    gpu_memory: Literal["auto"] | Annotated[float, Field(gt=0, le=1)] = Field(
+        "auto",
+        description="Share of a GPU that vLLM takes. With `auto` its engines divide 0.85; beside a learner, 0.3.",
+    )
     max_logprob_gap: Literal["auto"] | Annotated[float, Field(gt=0)] = Field(
         "auto", description="A larger `logprob_gap` stops the run; `auto` is 0.01 in float32 and 0.15 in bfloat16."
     )
@@ -165,6 +168,20 @@ class ClusterConfig(Section):
     restarts: int = Field(2, ge=0, description="Times that a dead worker is replaced for one piece of work.")
 
 
+class MelConfig(Section):
+    weight: float = Field(0.0, ge=0, description="Weight of the loss on the analyses that are kept; 0 turns MEL off.")
+    max_tokens: int = Field(512, ge=1, description="The most tokens in an analysis.")
+    template: str = Field(
+        "", description="Jinja template that asks for an analysis, over `problem`, `right` and `wrong`; else our own."
+    )
+
+
+class LoopedConfig(Section):
+    credit: Literal["last", "uniform", "rising", "exit"] = Field(
+        "last", description="How a looped model's loops share the policy gradient; `last` is plain GRPO."
+    )
+
+
 class Config(Section):
     steps: int = Field(100, ge=1, description="Rounds of sampling and updating.")
     seed: int = Field(0, description="Seed of the prompts' order, the samples and the adapters.")
@@ -185,6 +202,8 @@ class Config(Section):
     monitor: MonitorConfig = Field(default_factory=MonitorConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    mel: MelConfig = Field(default_factory=MelConfig)
+    looped: LoopedConfig = Field(default_factory=LoopedConfig)
     rewards: dict[str, dict[str, Any]] = Field({}, description="Each reward's own settings, under its name.")
 
     @field_validator("reward", mode="before")
@@ -221,6 +240,12 @@ class Config(Section):
             raise ValueError(f"{asked[0]} needs Ray; drop it, or drop --no-ray")
         if self.rollout.overlap and not self.learner.sampler_cap:
             raise ValueError("rollout.overlap trains on older samples, which needs learner.sampler_cap above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _credit_has_every_loop(self) -> "Config":
+        if self.looped.credit != "last" and (self.learner.kl or not self.learner.share_prefixes):
+            raise ValueError("looped.credit works with neither learner.kl nor learner.share_prefixes=false; drop one")
         return self
 
     @property

@@ -22,6 +22,7 @@ class Prompt:
     problem: Problem
     text: str
     tokens: Tokens
+    turn: str  # the user's, as it was put into the text
 
 
 class Prompts(Sequence[Prompt]):
@@ -43,20 +44,27 @@ class Prompts(Sequence[Prompt]):
         return len(self.problems)
 
     def __getitem__(self, index: Any) -> Any:
-        text = self._text(index)
-        return Prompt(self.problems[index], text, self.codec.encode_prompt(text))
+        return self.build(self.problems[index], self._turns[index])
+
+    def build(self, problem: Problem, turn: str, *, with_opening: bool = True) -> Prompt:
+        """The problem's prompt, with this as the user's last turn."""
+        text = self._frame(problem, turn) + self._opening(problem) * with_opening
+        return Prompt(problem, text, self.codec.encode_prompt(text), turn)
 
     def _text(self, index: int) -> str:
-        settings, problem = self.config.prompt, self.problems[index]
-        turns = [*problem.history, Turn("user", self._turns[index])]
+        return self._frame(self.problems[index], self._turns[index]) + self._opening(self.problems[index])
+
+    def _opening(self, problem: Problem) -> str:
+        return self.codec.defuse(problem.opening) or self.config.prompt.opening
+
+    def _frame(self, problem: Problem, turn: str) -> str:
+        settings, turns = self.config.prompt, [*problem.history, Turn("user", turn)]
         if settings.system not in ("", "default") and turns[0].role != "system":
             turns.insert(0, Turn("system", settings.system))
         if settings.chat and self.codec.has_chat_template:
             messages = [turn._asdict() for turn in turns]
-            text = self.codec.chat(messages, default_system=settings.system == "default", thinking=settings.thinking)
-        else:
-            text = self.codec.defuse("\n\n".join(turn.content for turn in turns)) + "\n"
-        return text + (self.codec.defuse(problem.opening) or settings.opening)
+            return self.codec.chat(messages, default_system=settings.system == "default", thinking=settings.thinking)
+        return self.codec.defuse("\n\n".join(turn.content for turn in turns)) + "\n"
 
     def _check_fit(self) -> int:
         """A token takes a byte or more, so only the largest rows need tokenizing."""

@@ -17,10 +17,14 @@ def gpu_names() -> list[str]:
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
 
 
-def settle(config: Config, gpus: int, is_imagined: bool = False) -> tuple[Config, str]:
+def settle(config: Config, gpus: int, *, is_imagined: bool = False, is_looped: bool = False) -> tuple[Config, str]:
     """The settings with the engine and the precision chosen, and why that engine. Imagined GPUs come with vLLM."""
     has_vllm = is_imagined or find_spec("vllm") is not None
     engine, reason = config.rollout.engine, "as asked"
+    if is_looped and engine == "vllm":
+        raise UserError("vLLM does not run looped models. Drop --engine, or choose transformers.")
+    if is_looped and engine == "auto":
+        engine, reason = "transformers", "vLLM does not run looped models"
     if "vllm" in (engine, config.judging.engine) and not has_vllm:
         raise UserError("vLLM is not installed. Install rlme's `vllm` extra, or choose the transformers engine.")
     if engine == "auto":

@@ -42,14 +42,14 @@ class GroupCache:
         paths = [tree.paths[prompt] for prompt in prompts]
         nodes = torch.tensor([path + [0] * (width - len(path)) for path in paths], device=self.model.device)
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            if module not in self.layers:
+        def attend(name: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            if name not in self.layers:
                 shape, dim = (2, len(self.lengths), key.shape[1]), key.shape[3]
-                self.layers[module] = _Layer(
+                self.layers[name] = _Layer(
                     key.new_empty(*shape, width, dim), key.new_empty(*shape, self.slots, self.max_tokens, dim)
                 )
-            self.layers[module].prompts[:, groups] = torch.cat([key, value])[:, :, nodes].transpose(1, 2)
-            return attention(module, query, key, value, scale)
+            self.layers[name].prompts[:, groups] = torch.cat([key, value])[:, :, nodes].transpose(1, 2)
+            return attention(name, query, key, value, scale)
 
         return hidden_states(self.model, tree.tokens, tree.depths, attend)[[path[-1] for path in paths]]
 
@@ -64,8 +64,8 @@ class GroupCache:
         first_group, first_slot = torch.tensor([cells[0] for cells in members], device=self.model.device).T
         padding = self.padding[:, None, None]
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            layer, heads, dim = self.layers[module], key.shape[1], key.shape[3]
+        def attend(name: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            layer, heads, dim = self.layers[name], key.shape[1], key.shape[3]
             new = torch.cat([key, value]).index_select(2, rows).view(2, heads, groups, slots, dim)
             layer.replies[..., at, :] = new.transpose(1, 2)
             replies = layer.replies[..., : at + 1, :]

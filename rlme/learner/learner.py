@@ -41,8 +41,8 @@ class Learner:
     def host_meeting(self, address: str) -> int:
         return self.team.host_meeting(address)
 
-    def join(self, host: str, port: int, own_address: str) -> None:
-        self.team.join(host, port, own_address)
+    def join(self, host: str, port: int) -> None:
+        self.team.join(host, port)
         if self.policy.is_sharded:
             self.policy.shard()
 

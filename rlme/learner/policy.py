@@ -1,14 +1,15 @@
 """The model under training: which weights train, how it scores tokens, and how it is saved."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rlme.config import Config
-from rlme.core import Weights
+from rlme.core import UserError, Weights
 from rlme.learner.adapters import add_adapters
 from rlme.learner.sharding import Scoring, recompute_layers, shard, whole
 from rlme.learner.team import Team
@@ -31,11 +32,20 @@ class Policy:
         self.peft = add_adapters(self.model, config) if config.model.lora_rank else None
         if config.learner.recompute:
             recompute_layers(self.model)
-        self._current = self._initial = Scoring(self.model, token_logprobs)
+        self._current = self._initial = Scoring(self.model, self._scoring_function())
         if config.learner.kl and not self.peft:
             initial = load_model(config.model, torch.float32, device).requires_grad_(False)
             self.shared = self.shared and enable_sharing(initial)
             self._initial = Scoring(initial, token_logprobs)
+
+    def _scoring_function(self) -> Callable[..., list[Tensor]]:
+        if self.config.looped.credit == "last":
+            return token_logprobs
+        if not self.shared:
+            raise UserError("looped.credit needs plain attention and rlme's own looped model. Drop trust_remote_code.")
+        from rlme.looped.credit import with_loop_credit
+
+        return partial(token_logprobs, readout=partial(with_loop_credit, self.config.looped.credit))
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -76,7 +86,8 @@ class Policy:
         return self.team.most(count) - count if self.is_sharded else 0
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        # Its cache would hold a rounded copy of the whole model, sharded or not.
+        return torch.autocast(self.model.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
 
     @torch.no_grad()
     def fixed_logprobs(self, pairs: Sequence[Pair], *, initial: bool = False) -> dict[Pair, Tensor]:

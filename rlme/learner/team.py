@@ -1,12 +1,10 @@
 """The learners that train one model together, through torch.distributed. A lone learner is a team of one."""
 
-import os
 import socket
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, distributed
 
@@ -22,16 +20,11 @@ class Team:
         """The first learner listens on its own address alone, and returns the port."""
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
-        options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+        options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
         self._store = distributed.TCPStore(address, port, self.size, timeout=self.timeout, **options)
         return port
 
-    def join(self, host: str, port: int, own_address: str) -> None:
-        # Left alone, gloo looks up the machine's name, which may lead to a network that the others are not on.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if own_address in [own.address for own in addresses]:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    def join(self, host: str, port: int) -> None:
         store = self._store or distributed.TCPStore(host, port, self.size, timeout=self.timeout)
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=self.timeout)

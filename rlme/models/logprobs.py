@@ -1,6 +1,6 @@
 """Log-probabilities of given continuations under a causal model, with or without a gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,16 @@ from torch import Tensor
 
 from rlme.core import Tokens
 from rlme.models.head import chunked_logprobs, log_softmax
-from rlme.models.sharing import Stem, tree_states
+from rlme.models.sharing import Stem, run_tree
 from rlme.models.tree import build_tree, split_by_budget
 
 Pair = tuple[Tokens, Tokens]  # a prompt and its continuation
+Readout = Callable[[Any, Callable[[Tensor], Tensor], list[int]], Tensor]
+"""The targets' log-probs, from a model's output, what reads them off hidden states, and the node before each."""
+
+
+def _off_the_last_states(output: Any, read: Callable[[Tensor], Tensor], _: list[int]) -> Tensor:
+    return read(output.last_hidden_state)
 
 
 def micro_batches(pairs: Sequence[Pair], budget: int, shared: bool) -> list[list[int]]:
@@ -46,12 +52,17 @@ def passes_by_prompt(pairs: Sequence[Pair], budget: int) -> list[tuple[Tokens, l
 
 
 def token_logprobs(
-    model: Any, pairs: Sequence[Pair], temperature: float, shared: bool, stem: Stem | None = None
+    model: Any,
+    pairs: Sequence[Pair],
+    temperature: float,
+    shared: bool,
+    stem: Stem | None = None,
+    readout: Readout = _off_the_last_states,
 ) -> list[Tensor]:
     """The log-prob of each token of each continuation, in float32. A `stem` is how all the prompts begin."""
     if stem:
         pairs = [(prompt[stem.length :], continuation) for prompt, continuation in pairs]
-    return _shared(model, pairs, temperature, stem) if shared else _plain(model, pairs, temperature)
+    return _shared(model, pairs, temperature, stem, readout) if shared else _plain(model, pairs, temperature)
 
 
 def _inputs(pair: Pair) -> Tokens:
@@ -59,14 +70,16 @@ def _inputs(pair: Pair) -> Tokens:
     return (pair[0] + pair[1])[:-1]
 
 
-def _shared(model: Any, pairs: Sequence[Pair], temperature: float, stem: Stem | None) -> list[Tensor]:
+def _shared(model: Any, pairs: Sequence[Pair], temperature: float, stem: Stem | None, readout: Readout) -> list[Tensor]:
     tree = build_tree(map(_inputs, pairs))
     nodes = [node for pair in pairs for node in tree.paths[_inputs(pair)][len(pair[0]) - 1 :]]
     targets = torch.tensor([token for _, continuation in pairs for token in continuation], device=model.device)
     predicting, rows = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
-    logprobs = chunked_logprobs(
-        model.get_output_embeddings(), tree_states(model, tree, stem)[predicting], rows, targets, temperature
-    )
+
+    def read(states: Tensor) -> Tensor:
+        return chunked_logprobs(model.get_output_embeddings(), states[0, predicting], rows, targets, temperature)
+
+    logprobs = readout(run_tree(model, tree, stem), read, nodes)
     return list(logprobs.split([len(continuation) for _, continuation in pairs]))
 
 

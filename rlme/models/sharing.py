@@ -1,5 +1,6 @@
 """Runs a transformers model with attention of our own, through its attention interface."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers import AttentionInterface
 from rlme.core import Tokens
 from rlme.models.tree import Tree, TreeAttention, build_tree
 
-# (module, query, key, value, scale) to output. In: [batch, head, token, dim]. Out: [batch, token, head, dim].
+# (slot, query, key, value, scale) to output. In: [batch, head, token, dim]. Out: [batch, token, head, dim].
 Attention = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 _NAME = "rlme"
 
@@ -26,11 +27,21 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **o
 AttentionInterface.register(_NAME, _attend)
 
 
+def run_model(model: Any, tokens: list[int], positions: list[int], attention: Attention) -> Any:
+    """The output of the model without its head. A layer that runs several times has a slot for each."""
+    calls: Counter[Any] = Counter()
+
+    def in_its_slot(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        calls[module] += 1
+        return attention((module, calls[module]), query, key, value, scale)
+
+    ids, places = torch.tensor([[tokens], [positions]], device=model.device)
+    return model.base_model(input_ids=ids, position_ids=places, use_cache=False, rlme_attention=in_its_slot)
+
+
 def hidden_states(model: Any, tokens: list[int], positions: list[int], attention: Attention) -> Tensor:
     """The last hidden state of each token, [token, width]."""
-    ids, places = torch.tensor([[tokens], [positions]], device=model.device)
-    output = model.base_model(input_ids=ids, position_ids=places, use_cache=False, rlme_attention=attention)
-    return output.last_hidden_state[0]
+    return run_model(model, tokens, positions, attention).last_hidden_state[0]
 
 
 class Stem:
@@ -42,10 +53,10 @@ class Stem:
         self.keys_and_values: dict[Any, Tensor] = {}  # cut from the graph, so that the passes' gradients add up here
         attention = TreeAttention(build_tree([tokens]), model.device)
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attend(slot: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             self.computed.append(torch.stack([key, value]))
-            self.keys_and_values[module] = self.computed[-1].detach().requires_grad_()
-            return attention(module, query, key, value, scale)
+            self.keys_and_values[slot] = self.computed[-1].detach().requires_grad_()
+            return attention(slot, query, key, value, scale)
 
         hidden_states(model, list(tokens), list(range(self.length)), attend)
 
@@ -55,16 +66,16 @@ class Stem:
         torch.autograd.backward(list(gradients), list(gradients.values()))
 
 
-def tree_states(model: Any, tree: Tree, stem: Stem | None = None) -> Tensor:
+def run_tree(model: Any, tree: Tree, stem: Stem | None = None) -> Any:
     start = stem.length if stem else 0
     attention = TreeAttention(tree, model.device, start)
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(slot: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if stem:
-            key, value = torch.cat([stem.keys_and_values[module], torch.stack([key, value])], 3)
-        return attention(module, query, key, value, scale)
+            key, value = torch.cat([stem.keys_and_values[slot], torch.stack([key, value])], 3)
+        return attention(slot, query, key, value, scale)
 
-    return hidden_states(model, tree.tokens, [start + depth for depth in tree.depths], attend)
+    return run_model(model, tree.tokens, [start + depth for depth in tree.depths], attend)
 
 
 def enable_sharing(model: Any) -> bool:
@@ -86,7 +97,7 @@ def enable_sharing(model: Any) -> bool:
         expected = model(input_ids=torch.tensor([probe], device=model.device), use_cache=False).logits[0].float()
         try:
             model.set_attn_implementation(_NAME)
-            found = model.get_output_embeddings()(tree_states(model, tree)[tree.paths[probe]]).float()
+            found = model.get_output_embeddings()(run_tree(model, tree).last_hidden_state[0, tree.paths[probe]]).float()
             tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
             if config._attn_implementation == _NAME and (found - expected).norm() <= tolerance * expected.norm():
                 return True

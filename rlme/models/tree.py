@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlme.core import Tokens
 
 _SMALLEST_BLOCK = {"cpu": 64, "cuda": 512}  # a GPU would rather waste arithmetic than launch more kernels
+# Not cuDNN's, which plans anew for each shape, and hardly two blocks have the same.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class TreeAttention:
         self.key_sizes = [len(keys) for keys in visible]
         self.key_nodes = torch.cat(visible)
 
-    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, _: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self.masks[0].dtype != value.dtype:
             self.masks = [mask.to(value.dtype) for mask in self.masks]
         if query.is_cuda:  # the fused kernel that takes a mask does not take grouped heads
@@ -101,5 +104,6 @@ class TreeAttention:
         # One gather and one split: slicing for each block would make a row-sized gradient for each.
         keys, values = (part.index_select(2, self.key_nodes).split(self.key_sizes, 2) for part in (key, value))
         blocks = zip(query.split(self.query_sizes, 2), keys, values, self.masks, strict=True)
-        outputs = [scaled_dot_product_attention(*block, scale=scale, enable_gqa=query.is_cpu) for block in blocks]
+        with sdpa_kernel(_KERNELS):
+            outputs = [scaled_dot_product_attention(*block, scale=scale, enable_gqa=query.is_cpu) for block in blocks]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)

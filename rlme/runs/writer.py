@@ -16,6 +16,7 @@ from rlme.core import UserError
 from rlme.runs.folder import FORMAT_VERSION, Run
 
 LOGS = ("metrics", "eval", "rollouts", "eval_rollouts", "alarms")
+_LOGS_MADE_ON_USE = ("analyses",)
 _DRAFTS = {".config.toml.partial", ".run.json.partial"}
 
 
@@ -88,7 +89,7 @@ def sole_writer(path: Path) -> Iterator[None]:
 class RunWriter:
     def __init__(self, path: Path, config: str, info: Mapping[str, Any]) -> None:
         self.path, self.info = path.resolve(), {"format_version": FORMAT_VERSION, **info}
-        logs = [self.path / f"{log}.jsonl" for log in LOGS]
+        logs = [self.path / f"{log}.jsonl" for log in (*LOGS, *_LOGS_MADE_ON_USE)]
         if links := [
             own for own in (*logs, self.path / "checkpoints", *self.path.glob(".*.partial")) if own.is_symlink()
         ]:
@@ -102,7 +103,7 @@ class RunWriter:
         self.note(status="running")
         draft.replace(self.path / "config.toml")
         self.run = Run(path)
-        for log in logs:
+        for log in logs[: len(LOGS)]:
             log.touch()
 
     def note(self, **facts: Any) -> None:
@@ -115,18 +116,20 @@ class RunWriter:
             file.write("".join(json.dumps(line) + "\n" for line in lines))
 
     def log_sizes(self) -> dict[str, int]:
-        return {log: (self.path / f"{log}.jsonl").stat().st_size for log in LOGS}
+        paths = [self.path / f"{log}.jsonl" for log in (*LOGS, *_LOGS_MADE_ON_USE)]
+        return {path.stem: path.stat().st_size for path in paths if path.exists()}
 
     def flush_logs(self) -> None:
-        _flush(self.path / f"{log}.jsonl" for log in LOGS)
+        _flush(self.path / f"{log}.jsonl" for log in self.log_sizes())
 
     def rewind(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, since those steps run again."""
-        if short := [log for log, size in self.log_sizes().items() if size < sizes.get(log, 0)]:
+        now = self.log_sizes()
+        if short := [log for log, size in sizes.items() if now.get(log, 0) < size]:
             raise UserError(
                 f"{self.path / short[0]}.jsonl has lost lines since the last checkpoint. Restore it from a copy."
             )
-        for log in LOGS:
+        for log in now:
             os.truncate(self.path / f"{log}.jsonl", sizes.get(log, 0))
 
     def _draft(self, name: str, text: str) -> Path:

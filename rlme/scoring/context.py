@@ -139,7 +139,7 @@ class RewardContext:
         source = config.model.name if is_policy else str(Path(name).resolve()) if Path(name).is_dir() else name
         codec = Codec(source, config.model.trust_remote_code)
         engine = config.rollout.engine if config.judging.engine == "auto" else config.judging.engine
-        engine = "vllm" if engine == "vllm" and not codec.is_encoder_decoder else "transformers"
+        engine = "vllm" if engine == "vllm" and not (codec.is_encoder_decoder or codec.is_looped) else "transformers"
         limit = self._engine_length if is_policy or engine == "vllm" else None
         length = min(codec.context_length, limit or codec.context_length)
         return ModelHandle(name, codec, length, engine, config.judging.chat)

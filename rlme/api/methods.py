@@ -1,0 +1,50 @@
+"""Connects the methods beyond the plain loop to a run. Each is imported only when the settings ask for it."""
+
+from collections.abc import Callable
+
+from rlme.batch import Extension, Resampling
+from rlme.codec import Codec
+from rlme.config import Config
+from rlme.core import UserError
+from rlme.data.prompts import Prompts
+from rlme.scoring.measures import Measure
+from rlme.scoring.scorer import Scorer
+
+_STARTER = "builtin:looped"
+
+
+def extensions_for(
+    config: Config, prompts: Prompts, scorer: Scorer, accuracy: Measure, max_length: int
+) -> list[Extension]:
+    extensions: list[Extension] = [Resampling(config, scorer)] if config.rollout.resample else []
+    if config.mel.weight:
+        from rlme.mel.method import MetaExperience
+
+        extensions.append(MetaExperience(config, prompts, accuracy, max_length))
+    return extensions
+
+
+def with_builtin_model(config: Config) -> Config:
+    """With the built-in looped model's folder as the model. That has a tokenizer at once, and weights later."""
+    if config.model.name != _STARTER:
+        return config
+    from rlme.looped.starter import prepare
+
+    return config.model_copy(update={"model": config.model.model_copy(update={"name": str(prepare())})})
+
+
+def make_missing_weights(codec: Codec, say: Callable[[str], None]) -> None:
+    if codec.is_looped:
+        from rlme.looped.starter import warm_up_if_needed
+
+        warm_up_if_needed(codec.name, say)
+
+
+def check_looped(config: Config, codec: Codec) -> None:
+    if config.looped.credit != "last" and not codec.is_looped:
+        raise UserError(
+            f"looped.credit shares credit between loops, and {codec.name} has none. Give a --model of Ouro's "
+            "architecture, or none: the `small` setup then makes one."
+        )
+    if codec.is_looped and codec.config.early_exit_threshold < 1:
+        raise UserError(f"Training runs every loop. Set early_exit_threshold to 1 in {codec.name}/config.json.")
