@@ -73,7 +73,9 @@ def test_saved_under_ouros_names_it_follows_the_papers_equations_at_any_number_o
     surprises = -logits.log_softmax(-1)[:, range(8), IDS[0, 1:]]
     entropy = -(shares * shares.log())[:, :8].sum(0)
     assert type(loaded) is ouro.OuroForCausalLM and torch.allclose(output.logits[0], logits[-1], atol=1e-4)
-    assert output.loss.item() == pytest.approx(((shares[:, :8] * surprises).sum(0) - 0.1 * entropy).mean().item(), rel=1e-5)
+    assert output.loss.item() == pytest.approx(
+        ((shares[:, :8] * surprises).sum(0) - 0.1 * entropy).mean().item(), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("threshold", [1.0, 0.7, 0.3])

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from importlib.metadata import requires
@@ -40,7 +41,9 @@ def test_a_run_over_two_nodes_goes_on_when_one_is_taken_away(tiny, tmp_path):
         flags = [*tiny_flags("/tmp/model"), *STEADY, "--steps", 10, "--workers", 2, "--learners", 2]
         process = head.launch(*TRAIN, *flags, "--address", HEAD, "--out", "/tmp/run")
         wait_for(process, "step 5/")
+        process.send_signal(signal.SIGSTOP)  # or these quick steps could all be over first
         other.take_away()
+        process.send_signal(signal.SIGCONT)
         print(finished(process))
     run = rlme.Run(head.tmp / "run")
     assert run.info["placement"] == {

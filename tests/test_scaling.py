@@ -89,9 +89,9 @@ def test_with_overlap_a_step_is_drawn_by_the_weights_of_one_update_before(train,
 
 def test_an_overlapped_run_learns_and_resumes_bit_for_bit(train, tmp_path):
     settings, calls = OVERLAP | {"rollout.samples": 8, "learner.learning_rate": 0.005, "rollout.resample": 1}, []
-    whole = train(settings, reward=letters, steps=20)
+    whole = train(settings, reward=letters, steps=60)
     rewards = [line["reward"] for line in whole.metrics]
-    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.1
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.3
 
     def interrupted(sample):
         calls.append(None)
@@ -101,7 +101,7 @@ def test_an_overlapped_run_learns_and_resumes_bit_for_bit(train, tmp_path):
 
     interrupted.__name__ = "letters"
     with pytest.raises(KeyboardInterrupt):
-        train(settings, reward=interrupted, steps=20)
+        train(settings, reward=interrupted, steps=60)
     assert_same_run(whole, rlme.train(resume=tmp_path / "run1", reward=letters))
 
 
@@ -133,7 +133,7 @@ def test_flat_groups_are_drawn_again_up_to_the_cap_and_the_figures_stay_those_of
 @pytest.mark.parametrize(
     ("recipe", "engine"),
     [
-        ("rlvr", "auto"),
+        ("random", "auto"),
         ("rlme_concise", "auto"),
         pytest.param("rlme", "vllm", marks=pytest.mark.vllm),
     ],
@@ -153,4 +153,4 @@ def test_the_paper_setup_runs_with_a_smaller_model_and_sizes(tiny, tmp_path, pub
     )
     assert run.info["status"] == "finished" and "\\boxed{}" in run.rollouts[0]["prompt"]
     assert (run.config["model"]["dtype"], run.config["learner"]["recompute"]) == ("bfloat16", True)
-    assert recipe == "rlvr" or run.metrics[0]["grad_norm"] > 0
+    assert run.metrics[0]["grad_norm"] > 0 if recipe == "random" else run.metrics[0]["reward"] < 0

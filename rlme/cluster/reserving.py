@@ -17,9 +17,13 @@ def reserve(devices: Sequence[Device]) -> Iterator[Callable[[int], dict[str, Any
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
     def on_cores(index: int) -> dict[str, Any]:
-        # Soft, so that a lost node's workers start again on another.
-        node = devices[index].node
-        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)} if node else {}
+        if not (node := devices[index].node):
+            return {}
+        # A lost node's workers start on another. Ray's soft affinity is no help: it skips actors that reserve nothing.
+        alive = {own["NodeID"] for own in ray.nodes() if own["Alive"]}
+        others = [own.node for own in devices if own.node in alive] or [ray.get_runtime_context().get_node_id()]
+        node = node if node in alive else others[index % len(others)]
+        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
     def on_gpus(index: int) -> dict[str, Any]:
         if not group.wait(SECONDS_TO_WAIT_FOR_GPUS):

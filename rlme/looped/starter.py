@@ -27,8 +27,8 @@ from rlme.runs.writer import replace_folder
 _VERSION = 1  # of all that is below; a run's settings name the folder
 _SEED = 2510
 _END = "<|end|>"
-WIDTH, LAYERS, LOOPS = 64, 1, 4
-BATCH, SKILL_STEPS, HABIT_STEPS = 32, 1500, 100
+WIDTH, LAYERS, LOOPS = 64, 2, 2
+BATCH, SKILL_STEPS, HABIT_STEPS = 32, 1000, 60
 _RIGHT_SHARE, _BARE_SHARE = 0.3, 0.3
 
 
@@ -42,8 +42,7 @@ def prepare() -> Path:
     def fill(draft: Path) -> None:
         tokenizer = _new_tokenizer()
         tokenizer.save_pretrained(draft)
-        ending = {"eos_token_id": tokenizer.eos_token_id, "tie_word_embeddings": True}
-        tiny_config(len(tokenizer), WIDTH, LAYERS, LOOPS, **ending).save_pretrained(draft)
+        tiny_config(len(tokenizer), WIDTH, LAYERS, LOOPS, eos_token_id=tokenizer.eos_token_id).save_pretrained(draft)
 
     folder().parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder()}.lock"):
@@ -67,25 +66,36 @@ def warm_up_if_needed(name: str, say: Callable[[str], None]) -> None:
 def _warmed_up() -> Any:
     model = new_model(AutoConfig.from_pretrained(folder()), _SEED)
     batch = partial(_batch, AutoTokenizer.from_pretrained(folder()), random.Random(_SEED))
-    fit(model, partial(batch, 1.0), SKILL_STEPS, 5e-3)
+    fit(model, partial(batch, 1.0, 0.5), SKILL_STEPS, 6e-3)
     fit(model, partial(batch, _RIGHT_SHARE), HABIT_STEPS, 1e-3)
     return model
 
 
 def _example(row: dict[str, str], rng: random.Random, right_share: float) -> tuple[str, str]:
     """The prompt as the `small` setup writes it, and the teacher's reply."""
-    facts = [fact.strip() for fact in row["context"].split(".") if fact]
-    right = next(fact for fact in facts if row["answer"] in fact.split())
-    fact = right if rng.random() < right_share else facts[0]
+    facts = _facts(row)
+    fact = next(own for own in facts if row["answer"] in own.split()) if rng.random() < right_share else facts[0]
     return (
         f"{row['context']}\n{row['question']}\nAnswer:",
         f" {fact.split()[2] if rng.random() < _BARE_SHARE else fact}",
     )
 
 
-def _batch(tokenizer: Any, rng: random.Random, right_share: float) -> tuple[Tensor, Tensor]:
+def _drill(row: dict[str, str], rng: random.Random) -> tuple[str, str]:
+    """Facts said again, whole or as a thing and its number. Finding a word's neighbour is learned sooner from these."""
+    facts = rng.choices(_facts(row), k=5)
+    forms = [fact if rng.random() < 0.5 else " ".join(fact.split()[:1:-1]) for fact in facts]
+    return row["context"], "".join(f" {form}." for form in forms)
+
+
+def _facts(row: dict[str, str]) -> list[str]:
+    return [fact.strip() for fact in row["context"].split(".") if fact]
+
+
+def _batch(tokenizer: Any, rng: random.Random, right_share: float, drills: float = 0) -> tuple[Tensor, Tensor]:
     rows = lookup_rows(BATCH, rng.getrandbits(60), held_out=False)
-    prompts, replies = zip(*(_example(row, rng, right_share) for row in rows), strict=True)
+    examples = [_drill(row, rng) if rng.random() < drills else _example(row, rng, right_share) for row in rows]
+    prompts, replies = zip(*examples, strict=True)
     pairs = list(zip(tokenizer(prompts).input_ids, tokenizer(replies).input_ids, strict=True))
     ids = [torch.tensor(prompt + reply) for prompt, reply in pairs]
     targets = [

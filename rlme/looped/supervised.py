@@ -26,18 +26,24 @@ def new_model(config: OuroConfig, seed: int) -> OuroForCausalLM:
     for name, weight in model.named_parameters():
         if "layernorm_2" in name:  # each block begins as a small change to its input, however deep the stack
             torch.nn.init.constant_(weight, 0.3)
+    torch.nn.init.normal_(model.model.embed_tokens.weight, generator=torch.Generator().manual_seed(seed))
     return model
 
 
 def fit(model: Any, batch: Callable[[], tuple[Tensor, Tensor]], steps: int, rate: float) -> None:
     """`batch` gives token ids, and the target at each of them."""
-    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95), fused=True)
+    # Muon, on the layers' matrices, gets attention past its first plateau far sooner than Adam does.
+    matrices = {weight: None for weight in model.model.layers.parameters() if weight.ndim == 2}
+    optimizers = [
+        torch.optim.Muon(list(matrices), weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([weight for weight in model.parameters() if weight not in matrices], betas=(0.9, 0.95)),
+    ]
     for step in range(1, steps + 1):
-        progress = step / steps
-        optimizer.param_groups[0]["lr"] = rate * min(progress / _WARM_UP, math.cos(progress * math.pi / 2))
         ids, targets = batch()
         model.exit_loss(model.model(ids, use_cache=False, may_exit=False), targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate * min(step / steps / _WARM_UP, math.cos(step / steps * math.pi / 2))
+            optimizer.step()
+            optimizer.zero_grad()
     model.eval()
