@@ -48,7 +48,12 @@ class VllmEngine:
 
         options = gpu_options(config, sleeps, transfer)
         if not torch.cuda.is_available():
-            options = {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+            # On the CPU, a seeded request crashes vLLM where its prompt is split over two passes.
+            options = {
+                "enable_chunked_prefill": False,
+                "enforce_eager": True,
+                "kv_cache_memory_bytes": _CPU_CACHE_BYTES,
+            }
         if config.model.lora_rank > _LORA_RANKS[-1]:
             raise UserError(f"vLLM serves LoRA ranks up to {_LORA_RANKS[-1]}. Lower model.lora_rank.")
         if rank := config.model.lora_rank:

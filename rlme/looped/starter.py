@@ -28,8 +28,8 @@ _VERSION = 1  # of all that is below; a run's settings name the folder
 _SEED = 2510
 _END = "<|end|>"
 WIDTH, LAYERS, LOOPS = 64, 2, 2
-BATCH, SKILL_STEPS, HABIT_STEPS = 32, 1000, 60
-_RIGHT_SHARE, _BARE_SHARE = 0.3, 0.3
+BATCH, SKILL_STEPS, HABIT_STEPS = 32, 1000, 150
+_RIGHT_SHARE, _BARE_SHARE = 0.2, 0.3
 
 
 def folder() -> Path:
