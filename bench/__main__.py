@@ -60,7 +60,8 @@ class Bench:
                 except TrialFailed as error:
                     failures[sampler] = [line for line in str(error).splitlines() if "Error" in line][-1:]
             group = work.config_of(settings).rollout.samples
-            sizes = [group // 2, group, 2 * group, *([4 * group] if gpu_names() else [])]
+            sizes = [size for size in range(2, 2 * group + 1) if 2 * group % size == 0]
+            sizes += [4 * group] if gpu_names() else []
             updates = trial("bench.with_trl:time_micro_batches", settings, sizes)["seconds"]
             best = {
                 "sampler": min(samplers, key=samplers.__getitem__),

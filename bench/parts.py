@@ -18,8 +18,8 @@ _REPEATS = 2
 
 
 def sampling(settings: Settings, sampler: str) -> dict[str, Any]:
-    """Reply tokens a second, for a step's prompts. The engines carry an adapter, as in training; `generate` has none."""
-    config = config_of({**settings, "steps": _REPEATS})
+    """Reply tokens a second, for a step's prompts. The engines carry an adapter, as in training."""
+    config = config_of({**settings, "steps": _REPEATS, "rollout.gpu_memory": 0.5})
     codec, prompts = Codec(config.model.name), prompts_in_order(config)
     draw = (_generate if sampler == "generate" else _engine)(config, codec, sampler)
     draw([prompts[0].tokens[:8]], 2)
@@ -73,7 +73,7 @@ def judging(settings: Settings) -> dict[str, Any]:
     from rlme.scoring.context import RewardContext
     from rlme.scoring.samples import make_sample
 
-    config, rng = config_of(settings), random.Random(0)
+    config, rng = config_of({**settings, "rewards.judge.shows_problem": "always"}), random.Random(0)
     questions = ["Does the response correctly answer the question?", "Is the response polite?"]
     model, seconds = load_model(config.model, compute_dtype(config.model)), {"rlme": list[float](), "plain": []}
     with closing(RewardContext(config, [], print)) as context:

@@ -71,7 +71,10 @@ def test_each_reward_is_standardised_before_they_are_added(over):
 @pytest.mark.parametrize("recipe", built_in("recipe"))
 def test_every_recipe_trains(train, tiny, recipe):
     uses_judge = recipe.startswith("rlme")
-    run = train(recipe=recipe, steps=1, judge=["self", tiny("t5")] if uses_judge else None)
+    model = tiny("ouro" if recipe.startswith("looped") else "llama")
+    run = train(
+        {"mel.max_tokens": 8}, recipe=recipe, model=model, steps=1, judge=["self", tiny("t5")] if uses_judge else None
+    )
     assert run.info["status"] == "finished" and run.metrics[0]["failed_share"] == 0
 
 

@@ -223,10 +223,10 @@ def test_a_frozen_self_needs_no_second_copy_under_lora(cli, tiny):
 
     def roles(rank):
         flags = Flags(values={"model.name": tiny(), "model.lora_rank": rank, "rollout.max_tokens": 8})
-        return [job.role for job in Plan(resolve(flags), Objects(), Display(), flags).jobs()]
+        return [job.role for job in Plan(resolve(flags), Objects(), Display(), flags).placement.jobs]
 
     assert roles(4) == ["learner", "rollout"]
-    assert roles(0) == ["learner", "judge", "rollout"]
+    assert roles(0) == ["judge", "learner", "rollout"]
 
 
 def test_to_the_small_setups_judge_the_right_answer_clearly_wins():

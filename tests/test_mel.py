@@ -92,7 +92,8 @@ def test_the_analyses_that_pass_their_replay_are_learned_logged_and_resumed(run_
 
 
 def test_a_pair_with_no_room_for_its_analysis_is_counted_and_skipped(run_on_parity):
-    run = run_on_parity("mel", {"mel.max_tokens": 500}, steps=1)
+    run = run_on_parity("mel", {"mel.max_tokens": 440}, steps=3)
+    assert any("MEL has had nothing to learn from" in warning for warning in run.info["warnings"])
     assert {line["outcome"] for line in read_jsonl(run.path / "analyses.jsonl")} == {"too long"}
 
 
@@ -104,6 +105,9 @@ def test_a_pair_with_no_room_for_its_analysis_is_counted_and_skipped(run_on_pari
         ("About $1,200 in all", "1200", True),
         ("The ratio 3/4 matters", "\\dfrac{3}{4}", True),
         ("It was the DENVER Broncos.", "Denver Broncos", True),
+        ("Check each step.23 is it", "23", True),
+        ("答案是北京。", "北京", True),
+        ("Take \\frac12 of it", "\\frac{1}{2}", True),
         ("Check 122, 2.2 and 220 again.", "22", False),
         ("Twenty-two is not it.", "2", False),
         ("Match the person in the question to the fact.", "22", False),
@@ -126,6 +130,10 @@ def test_it_needs_labels_and_a_template_that_works(train, no_weights):
         train(recipe="mel", reward="random", data=[{"question": "Why?"}])
     with pytest.raises(rlme.UserError, match=r"mel\.template fails: 'rihgt' is undefined"):
         train({"mel.template": "{{ rihgt }}"}, recipe="mel")
+    with pytest.raises(rlme.UserError, match="never shows both replies"):
+        train({"mel.template": "{right} {wrong}"}, recipe="mel")
+    with pytest.raises(rlme.UserError, match="leaves no room"):
+        train(recipe="mel")
 
 
 def test_on_the_paper_setup_alone_it_evaluates_on_math_500(tiny, tmp_path, public_data):

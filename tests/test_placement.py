@@ -116,10 +116,11 @@ def test_cores_are_divided_only_among_workers_that_run_at_once(overlap, threads)
     ("flags", "cause"),
     [
         ("--setup paper", "Qwen/Qwen3-4B-Base needs one GPU with over 80 GB"),
-        ("--learners 2 --no-ray", "--learners needs Ray"),
+        ("--learners 2 --no-ray", "pass --learners 1, or --set cluster.ray=true"),
         ("--address http://127.0.0.1:1", "ray job submit"),
         ("--address 127.0.0.1:1", "No Ray cluster answers at 127.0.0.1:1"),
         ("--set rollout.overlap=true --set learner.sampler_cap=0", "needs learner.sampler_cap"),
+        ("--set rollout.tensor_parallel=2 --set cluster.gpus=3 --dry-run", "9 attention heads"),
         ("--set rollout.tensor_parallel=2", "needs vLLM on GPUs"),
     ],
 )

@@ -2,6 +2,7 @@ import pytest
 from helpers import SMOLLM, config_for
 from tiny import END, SECOND_END
 
+from rlme.batch import Graded
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
 from rlme.core import Completion, Problem, UserError
@@ -48,7 +49,7 @@ def test_the_learner_gets_the_drawn_ids_and_not_those_of_the_text(tiny):
     (rollout,) = Sampler(config_for(tiny()), codec, Scripted(), []).greedy(prompts_for(tiny(), ["How many?"]))
     assert len(codec.encode("12")) == 1 and len(codec.tokenizer) <= 511
     assert rollout.samples[0].text == "12"
-    assert rollout.trajectories([1.0])[0].completion.tokens == drawn
+    assert Graded(rollout, [], [1.0]).examples()[0].tokens == drawn
 
 
 def test_the_small_setups_tricks_do_not_reach_a_users_own_model():

@@ -5,7 +5,9 @@ import torch
 from helpers import config_for, load_reference, reference_logprobs
 from transformers import AutoModelForSeq2SeqLM
 
+import rlme
 from rlme.core import Query, Request, Sampling
+from rlme.engines.decoding import _quantiles
 from rlme.engines.transformers_engine import TransformersEngine
 from rlme.learner.policy import Policy
 
@@ -51,3 +53,18 @@ def test_an_encoder_decoder_scores_targets_as_transformers_does(tiny):
         losses = [model(torch.tensor([query.prompt]), labels=torch.tensor([target])).loss for target in query.targets]
         expected = [-loss.item() * len(target) for loss, target in zip(losses, query.targets, strict=True)]
         assert scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_diverged_model_is_named(train):
+    with pytest.raises(rlme.RlmeError, match=r"Lower learner\.learning_rate"):
+        train({"model.lora_rank": 0, "learner.learning_rate": 1e30}, reward="random", steps=3)
+
+
+@pytest.mark.parametrize("size", [5, 128, 1000])
+def test_a_draw_by_blocks_is_the_plain_inverse_of_the_distribution(size):
+    generator = torch.Generator().manual_seed(size)
+    probabilities = (6 * torch.randn(3, size, generator=generator)).softmax(-1)
+    rows, points = [0, 1, 2] * 100, torch.rand(300, 1, dtype=torch.float64, generator=generator)
+    cumulative = probabilities.double().cumsum(-1)[rows]
+    expected = torch.searchsorted(cumulative, points * cumulative[:, -1:], right=True)[:, 0]
+    assert torch.equal(_quantiles(probabilities, rows, points), expected)

@@ -60,6 +60,8 @@ def save_model(folder, kind="llama", *, bos=False, chat=True, generation=None, s
         "max_position_embeddings": 512,
         "initializer_range": 0.1,
     }
+    if kind == "ouro":
+        import rlme.looped.ouro  # noqa: F401
     if kind == "gpt2":
         sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.1}
     if kind == "t5":

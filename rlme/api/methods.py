@@ -5,12 +5,11 @@ from collections.abc import Callable
 from rlme.batch import Extension, Resampling
 from rlme.codec import Codec
 from rlme.config import Config
+from rlme.config.layers import STARTER
 from rlme.core import UserError
 from rlme.data.prompts import Prompts
 from rlme.scoring.measures import Measure
 from rlme.scoring.scorer import Scorer
-
-_STARTER = "builtin:looped"
 
 
 def extensions_for(
@@ -24,9 +23,20 @@ def extensions_for(
     return extensions
 
 
+def describe(config: Config) -> dict[str, str]:
+    """A line for the start of a run, where it has any of them."""
+    facts = {
+        f"flat groups drawn again, up to {config.rollout.resample} times": config.rollout.resample,
+        f"MEL, with analyses of up to {config.mel.max_tokens} tokens": config.mel.weight,
+        f"{config.looped.credit} credit over the loops": config.looped.credit != "last",
+    }
+    used = [fact for fact, holds in facts.items() if holds]
+    return {"method": "; ".join(used)} if used else {}
+
+
 def with_builtin_model(config: Config) -> Config:
     """With the built-in looped model's folder as the model. That has a tokenizer at once, and weights later."""
-    if config.model.name != _STARTER:
+    if config.model.name != STARTER:
         return config
     from rlme.looped.starter import prepare
 

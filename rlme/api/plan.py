@@ -68,6 +68,7 @@ class Plan:
             methods.check_looped(config, self.codec)
             facts = {"is_imagined": bool(self.hardware.shortage), "is_looped": self.codec.is_looped}
             config, self.engine_reason = settle(config, self.hardware.gpus, **facts)
+            _check_splitting(config, self.codec, display)
             self.prompts = Prompts(problems, config, self.codec)
             self.held_out = Prompts(held_out, config, self.codec, held_out=True)
             longest = max(self.prompts.longest, self.held_out.longest) + config.rollout.max_tokens
@@ -113,10 +114,6 @@ class Plan:
         monitors += [monitor.reward.describe() for monitor in self.monitors.values() if monitor.reward]
         when = f"every {config.eval.every} steps" if config.eval.every else "at the start and the end"
         blind = "none, so a gamed reward may go unnoticed; add a few labels by --eval-data, or a --monitor-judge"
-        nodes = len(self.hardware.machines)
-        where = f"on a Ray cluster of {nodes} node{'s' * (nodes > 1)}" if self.hardware.is_cluster else "on Ray"
-        where = where if config.cluster.ray else "no Ray"
-        overlap = ", sampling one step ahead" * config.rollout.overlap
         loops = f", {self.codec.config.total_ut_steps} loops" if self.codec.is_looped else ""
         trained = f"LoRA rank {rank}" if rank else "all weights"
         return {
@@ -128,8 +125,22 @@ class Plan:
             "monitor": f"{'; '.join(monitors)}, read {when}" if monitors else blind,
             "steps": f"{config.steps} of {config.rollout.prompts} prompts x {config.rollout.samples} samples, up to "
             f"{config.rollout.max_tokens} tokens (rollout.max_tokens), learning rate {config.learning_rate:g}",
-            "engine": f"{config.rollout.engine} ({self.engine_reason}), {where}{overlap}",
+            "engine": f"{config.rollout.engine} ({self.engine_reason}), {self._where()}",
+            **methods.describe(config),
         }
+
+    def _where(self) -> str:
+        config, nodes = self.config, len(self.hardware.machines)
+        where = f"on a Ray cluster of {nodes} node{'s' * (nodes > 1)}" if self.hardware.is_cluster else "on Ray"
+        used = sum(device.gpus for device in self.placement.devices)
+        facts = {
+            where if config.cluster.ray else "no Ray": True,
+            f"{used} of {self.hardware.gpus} GPUs": self.hardware.gpus > 1,
+            f"{config.rollout.workers} engines": config.rollout.workers > 1,
+            f"{config.learner.workers} {'sharded ' * config.learner.shard}learners": config.learner.workers > 1,
+            "sampling one step ahead": config.rollout.overlap,
+        }
+        return ", ".join(fact for fact, holds in facts.items() if holds)
 
     @contextmanager
     def start(self) -> Iterator[tuple[Learners | None, Engines]]:
@@ -159,6 +170,14 @@ def refuse_unused_judge(values: Mapping[str, Any], context: RewardContext, has_s
             raise UserError(f"{flag} has no effect, since this reward uses no judge. Drop it, or add --reward judge.")
         if values.get(key) is not None and key.rpartition(".")[2] in context.object_options.get("judge", {}):
             raise UserError(f"`{flag[2:]}` is given both to rlme.train and to the Judge. Give it once.")
+
+
+def _check_splitting(config: Config, codec: Codec, display: Display) -> None:
+    heads = getattr(codec.config.get_text_config(), "num_attention_heads", 0)
+    if heads % config.rollout.tensor_parallel:
+        raise UserError(f"rollout.tensor_parallel must divide the model's {heads} attention heads. Change it.")
+    if config.learner.shard and config.learner.workers == 1:
+        display.warn("learner.shard does nothing with one learner. Raise --learners.")
 
 
 def _with_second_judge(config: Config) -> Config:

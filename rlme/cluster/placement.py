@@ -145,13 +145,16 @@ def _check_fit(
             "no GPU takes two learners or two engines": max(learners, engines) > gpus,
             "an engine with rollout.tensor_parallel cannot share its GPUs": width > 1,
             "with rollout.overlap an engine cannot share a learner's GPU": config.rollout.overlap,
-            "an engine that shares a GPU gets a whole model from an unsharded learner there": sends_whole
+            "an engine on a shared GPU needs an unsharded learner there": sends_whole
             and (engines > learners or (config.learner.shard and learners > 1)),
         }
         if found := [obstacle for obstacle, applies in obstacles.items() if applies]:
+            advice = (
+                "Lower them, or add GPUs (in a dry run, by cluster.gpus)." if config.cluster.ray else "Drop --no-ray."
+            )
             raise UserError(
                 f"--learners {learners} and --workers {engines} need {learners + engines * width} GPUs, but there "
-                f"{'is 1' if gpus == 1 else f'are {gpus}'} to use, and {found[0]}. Lower them, or add GPUs."
+                f"{'is 1' if gpus == 1 else f'are {gpus}'} to use, and {found[0]}. {advice}"
             )
     if width > 1 and sum(own.gpus // width for own in machines) < engines:
         raise UserError(

@@ -16,6 +16,7 @@ from rlme.core import UserError, suggest
 from rlme.core.text import read_text
 
 Table = dict[str, Any]
+STARTER = "builtin:looped"  # a model that is made for the `small` setup
 _WORDS = {"True": True, "False": False}
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
 # A layer that gives the first key undoes what earlier layers chose, for theirs, as the second.
@@ -39,7 +40,7 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     recipe = _read("recipe", flags.recipe) if flags.recipe else {}
     on_setups, setup = recipe.pop("setups", {}), ""
     if base is None:
-        names_model = any(_lookup(layer, "model.name") for layer in (recipe, from_flags))
+        names_model = any(_lookup(own, "model.name") not in (None, "", STARTER) for own in (recipe, from_flags))
         setup = str(flags.setup or ("" if names_model else "small"))
         base = _read("setup", setup) if setup else {}
     if not isinstance(on_setups, dict) or not all(isinstance(own, dict) for own in on_setups.values()):

@@ -232,12 +232,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _scaling_has_what_it_needs(self) -> "Config":
         on_ray = {
-            "--address": self.cluster.address,
-            "--learners": self.learner.workers > 1,
-            "rollout.tensor_parallel": self.rollout.tensor_parallel > 1,
+            "--address local": self.cluster.address not in ("", "local"),
+            "--learners 1": self.learner.workers > 1,
+            "--set rollout.tensor_parallel=1": self.rollout.tensor_parallel > 1,
         }
         if not self.cluster.ray and (asked := [name for name, is_asked in on_ray.items() if is_asked]):
-            raise ValueError(f"{asked[0]} needs Ray; drop it, or drop --no-ray")
+            raise ValueError(f"This needs Ray, which is off; pass {asked[0]}, or --set cluster.ray=true")
         if self.rollout.overlap and not self.learner.sampler_cap:
             raise ValueError("rollout.overlap trains on older samples, which needs learner.sampler_cap above 0")
         return self

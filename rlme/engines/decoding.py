@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlme.core import Completion, Request, Sampling
+from rlme.core import Completion, Request, RlmeError, Sampling
 from rlme.engines.kv_cache import GroupCache
 from rlme.models.head import log_softmax
 
@@ -53,6 +53,8 @@ def _quantiles(probabilities: Tensor, rows: list[int], points: Tensor) -> Tensor
     short = -probabilities.shape[1] % _BLOCK
     blocks = (pad(probabilities, (0, short)) if short else probabilities).unflatten(1, (-1, _BLOCK))
     edges = pad(blocks.sum(-1).cumsum(-1, dtype=torch.float64), (1, 0))[rows]
+    if edges[:, -1].isnan().any():
+        raise RlmeError("The model's log-probs are not numbers. Lower learner.learning_rate.")
     points = points * edges[:, -1:]
     block = torch.searchsorted(edges, points, right=True) - 1
     start, end = edges.gather(1, block), edges.gather(1, block + 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError
+from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rlme.batch import Batch, Graded
@@ -70,6 +70,10 @@ class MetaExperience:
             self.template.render(problem="", right="", wrong="")
         except TemplateError as error:
             raise UserError(f"mel.template fails: {error}. It is Jinja over problem, right and wrong.") from None
+        if not {"right", "wrong"} <= meta.find_undeclared_variables(environment.parse(config.mel.template or TEMPLATE)):
+            raise UserError("mel.template never shows both replies. Put {{ right }} and {{ wrong }} in it.")
+        if config.mel.max_tokens + prompts.longest > max_length:
+            raise UserError(f"mel.max_tokens leaves no room for a problem in {max_length} tokens. Lower it.")
 
     def extend(self, batch: Batch, sampler: Sampler) -> None:
         pairs = self._pair_up(batch)

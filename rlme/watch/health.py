@@ -57,6 +57,12 @@ class Health:
                 f"{share:.0%} of the replies {self._span} hit the cap of {settings.max_tokens} tokens, so the reward "
                 "sees them unfinished. Raise rollout.max_tokens.",
             )
+        if all(line.get("mel/pairs") and line["mel/passed"] is None for line in self.recent):
+            self._say(
+                "mel",
+                f"MEL has had nothing to learn from {self._span}: every analysis was empty, too long or a leak. Read "
+                "analyses.jsonl, then change mel.template or mel.max_tokens.",
+            )
         # Groups also go flat when a run has learned its task, which is no fault.
         accuracies = [line["accuracy"] for line in self.recent if line["accuracy"] is not None]
         is_stuck = fmean(accuracies) < 0.7 if accuracies else self.recent[0]["step"] <= _EARLY_STEPS
