@@ -1,16 +1,23 @@
 # make train RECIPE=rlme_concise [SETUP=small] [ARGS="--steps 20"]
+# make compare [RECIPES="rlvr rlme"] [SETUP=small] [ARGS="--seeds 5"]
 
 PYTHON ?= python3
 RECIPE ?= rlme_concise
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 COMMA := ,
-EXTRAS := dev$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
+EXTRAS := dev,tensorboard,wandb$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
 PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 
-.PHONY: train setup test test-slow test-vllm test-gpu lint bench
+.PHONY: train compare results setup test test-slow test-vllm test-gpu lint bench
 
 train: .venv/ready
 	@.venv/bin/rlme train --recipe "$(RECIPE)" $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
+
+compare: .venv/ready
+	@.venv/bin/rlme compare $(RECIPES) $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
+
+results: .venv/ready
+	.venv/bin/python -m results $(ARGS)
 
 setup: .venv/ready
 
@@ -32,7 +39,7 @@ bench: .venv/ready
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy rlme rewards bench
+	.venv/bin/mypy rlme rewards bench results
 	.venv/bin/lint-imports
 
 .venv/ready: pyproject.toml requirements/pins.txt

@@ -3,8 +3,9 @@
 import json
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -48,6 +49,19 @@ Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
 Address = Annotated[str | None, Option(metavar="HOST:PORT|auto", help="A Ray cluster to join, from one of its nodes.")]
 NoRay = Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")]
+Steps = Annotated[int | None, Option(help="Rounds of sampling and updating.")]
+Workers = Annotated[int | None, Option(help="Engines that share the prompts.")]
+Learners = Annotated[int | None, Option(help="Learners that share a step's samples.")]
+LogTo = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Also send the metrics to tensorboard, wandb or file.py:function. Repeatable."),
+]
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")]
+Keys = Annotated[
+    list[str] | None,
+    Option("--key", metavar="KEY", help="A logged figure to draw, such as entropy or eval/accuracy. Repeatable."),
+]
+Smooth = Annotated[int, Option(min=1, metavar="STEPS", help="Draw training figures as a mean over so many steps.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. Repeatable.")]
 
 _KEYS = {
@@ -64,6 +78,9 @@ _KEYS = {
     "monitor": "monitor.rewards",
     "monitor_judge": "monitor.judge",
     "stop_on_alarm": "monitor.stop",
+    "log_to": "log.to",
+    "temperature": "rollout.temperature",
+    "max_tokens": "rollout.max_tokens",
 }
 
 
@@ -102,13 +119,13 @@ def train(
     question: Question = None,
     data: Data = None,
     eval_data: EvalData = None,
-    steps: Annotated[int | None, Option(help="Rounds of sampling and updating.")] = None,
+    steps: Steps = None,
     seed: Seed = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
     resume: Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")] = None,
     engine: Engine = None,
-    workers: Annotated[int | None, Option(help="Engines that share a step's prompts.")] = None,
-    learners: Annotated[int | None, Option(help="Learners that share a step's samples.")] = None,
+    workers: Workers = None,
+    learners: Learners = None,
     address: Address = None,
     no_ray: NoRay = False,
     monitor: Annotated[
@@ -116,6 +133,7 @@ def train(
     ] = None,
     monitor_judge: Annotated[str | None, Option(metavar="NAME|DIR", help="A second judge, as a monitor.")] = None,
     stop_on_alarm: Annotated[bool, Option("--stop-on-alarm", help="Stop when the reward seems gamed.")] = False,
+    log_to: LogTo = None,
     assignments: Set = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")] = False,
 ) -> None:
@@ -124,7 +142,7 @@ def train(
     running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None}
     running |= {"workers": workers, "learners": learners, "address": address}
     watching = {"monitor": monitor, "monitor_judge": monitor_judge, "stop_on_alarm": stop_on_alarm or None}
-    flags = _flags(recipe, setup, assignments, **task, **running, **watching, eval_data=eval_data)
+    flags = _flags(recipe, setup, assignments, **task, **running, **watching, eval_data=eval_data, log_to=log_to)
     if not resume:
         _refuse_mistakes(flags)
 
@@ -163,14 +181,111 @@ def audit(
 
 
 @app.command()
-def plot(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="A PNG, SVG or PDF; else curves.png.")] = None,
+def compare(
+    recipes: Annotated[
+        list[str] | None, Argument(metavar="[RECIPE]...", help="Names or files; else rlvr, rlme and rlme_concise.")
+    ] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs of each recipe.")] = 3,
+    seed: Annotated[int | None, Option(help="The first of the seeds.")] = None,
+    setup: Setup = None,
+    model: Model = None,
+    judge: Judge = None,
+    question: Question = None,
+    data: Data = None,
+    eval_data: EvalData = None,
+    steps: Steps = None,
+    out: Annotated[Path, Option(metavar="DIR", help="Holds the runs and the results.")] = Path("runs/compare"),
+    engine: Engine = None,
+    workers: Workers = None,
+    learners: Learners = None,
+    address: Address = None,
+    no_ray: NoRay = False,
+    log_to: LogTo = None,
+    assignments: Set = None,
+    target: Annotated[float, Option(min=0, max=1, help="The held-out accuracy that steps are counted to.")] = 0.9,
+    picture: Annotated[Literal["png", "svg", "pdf"], Option("--format", help="Of the curves.")] = "png",
+    smooth: Smooth = 5,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check every recipe, and list the runs to do.")] = False,
 ) -> None:
-    """Draw the accuracy and length curves of one run or several."""
+    """Train recipes over seeds and compare them. Finished runs are skipped, and broken ones resumed."""
+    task = {"model": model, "judge": judge, "question": question, "data": data, "eval_data": eval_data}
+    running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None, "log_to": log_to}
+    flags = _flags(None, setup, assignments, **task, **running, workers=workers, learners=learners, address=address)
+    recipes = recipes or ["rlvr", "rlme", "rlme_concise"]
+    for recipe in recipes:
+        _refuse_mistakes(replace(flags, recipe=recipe))
+
+    from rlme.api.comparing import compare
+
+    compare(recipes, flags, seeds, out.expanduser() / f"curves.{picture}", target, smooth, dry_run)
+
+
+@app.command()
+def plot(
+    runs: Runs,
+    out: Annotated[Path | None, Option(metavar="FILE", help="A PNG, SVG or PDF; else curves.png.")] = None,
+    keys: Keys = None,
+    smooth: Smooth = 5,
+) -> None:
+    """Draw the curves of one run or several. Runs that differ only in their seed become a mean with a band."""
     from rlme.api.outputs import plot
 
-    print(plot(runs, out))
+    print(plot(runs, out, keys or (), smooth))
+
+
+@app.command()
+def report(
+    runs: Runs,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Else report.html, in a lone run's folder.")] = None,
+) -> None:
+    """Write one HTML file with the curves, the audit, any alarm, the settings and the samples. It works offline."""
+    from rlme.api.outputs import report
+
+    print(report(runs, out))
+
+
+@app.command("eval")
+def evaluate(
+    models: Annotated[
+        list[str], Argument(metavar="RUN_OR_MODEL...", help="Runs, their checkpoints, model folders or hub names.")
+    ],
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="FILE|NAME", help="Also gsm8k, math500 or xquad. Repeatable. Else the run's held-out rows."),
+    ] = None,
+    size: Annotated[int | None, Option(min=1, help="The most problems of each dataset; else all.")] = None,
+    samples: Annotated[int, Option(min=0, help="Sampled replies to each problem, beside the greedy one.")] = 4,
+    temperature: Annotated[float | None, Option(help="Of the sampled replies; else 1.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply; else the run's, or 512.")] = None,
+    seed: Annotated[int | None, Option(help="Seed of the sampled replies.")] = None,
+    setup: Annotated[str | None, Option(metavar="NAME|FILE", help="The prompts and data of plain models.")] = None,
+    engine: Engine = None,
+    workers: Workers = None,
+    address: Address = None,
+    no_ray: NoRay = False,
+    assignments: Set = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The radar chart; radar.png for several models on several datasets.")
+    ] = None,
+    replies: Annotated[Path | None, Option(metavar="FILE", help="A new JSONL file for every reply.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,
+) -> None:
+    """Measure greedy accuracy, avg@k, pass@k, majority vote and length, with intervals."""
+    sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    running = {"engine": engine, "workers": workers, "address": address, "ray": False if no_ray else None}
+    flags = _flags(None, setup, assignments, **sampling, **running)
+
+    from rlme.api.evaluating import Asked, evaluate
+
+    asked = Asked(
+        datasets=list(dict.fromkeys(data or ())),
+        size=size,
+        samples=samples,
+        radar=out,
+        replies=replies,
+        as_json=as_json,
+    )
+    evaluate(list(dict.fromkeys(models)), flags, asked)
 
 
 @app.command()
@@ -207,7 +322,7 @@ def data(
 
 @app.command()
 def export(
-    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    run: Annotated[Path, Argument(help="A finished run's folder, or a checkpoint in a run.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
     best: Annotated[bool, Option("--best", help="The weights with the best monitor reading, not the last.")] = False,
     trust_remote_code: Annotated[
@@ -217,13 +332,11 @@ def export(
     """Write a merged model that transformers and vLLM load as it is."""
     from rlme.api.outputs import export
 
-    prompt = export(run, out.expanduser(), trust_remote_code, best).prompt
+    saved = export(run.expanduser(), out.expanduser(), trust_remote_code, best)
     print(out)
-    if prompt != type(prompt)():
-        note = (
-            f"It was trained on prompts of a form of its own. See them with: rlme data FILE --recipe {run}/config.toml"
-        )
-        print(note, file=sys.stderr)
+    if (prompt := saved.config.prompt) != type(prompt)():
+        command = f"rlme data FILE --recipe {saved.run.path}/config.toml"
+        print(f"It was trained on prompts of a form of its own. See them with: {command}", file=sys.stderr)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import psutil
 
 from rlme.cluster.placement import Machine, place
 from rlme.cluster.workers import serve_models, start_workers
-from rlme.config import Flags, resolve
+from rlme.config import Flags, resolve, to_toml
 from rlme.core import Completion, Problem, Trajectory
 from rlme.scoring.context import RewardContext
 from rlme.scoring.samples import make_sample
@@ -171,3 +171,22 @@ def assert_close_runs(first, second):
         assert abs(ours["grad_norm"] - theirs["grad_norm"]) <= 1e-3 * ours["grad_norm"]
     weights = (load_file(next((run.path / "model").glob("*.safetensors"))) for run in (first, second))
     assert relative_error(*weights) < 1e-4
+
+
+def write_run(folder, accuracies, *, seed=0, reward="judge", length=20, rollouts=(), alarms=(), **info):
+    """A made-up run folder, with a step and a held-out reading for each accuracy."""
+
+    def figures(step, accuracy):
+        return {"step": step, "accuracy": accuracy, "length_chars": length + step * seed / 100}
+
+    folder.mkdir()
+    config = resolve(Flags(values={"model.name": "a model", "seed": seed, "reward": reward, "steps": len(accuracies)}))
+    (folder / "config.toml").write_text(to_toml(config))
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "status": "finished", **info}))
+    steps = [figures(*pair) for pair in enumerate(accuracies, 1)]
+    write_jsonl(folder / "metrics.jsonl", [line | {"reward": -0.5, "entropy": 2, "seconds": 30} for line in steps])
+    monitors = [{"accuracy": {"mean": own, "variance": 0, "count": 200}} if own else {} for own in accuracies]
+    write_jsonl(folder / "eval.jsonl", [line | {"monitors": own} for line, own in zip(steps, monitors, strict=True)])
+    write_jsonl(folder / "rollouts.jsonl", rollouts)
+    write_jsonl(folder / "alarms.jsonl", alarms)
+    return folder

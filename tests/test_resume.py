@@ -156,6 +156,8 @@ def test_someone_elses_run_runs_none_of_their_code_until_it_is_trained(train, cl
     assert {path.suffix for path in (run.path / "checkpoints").rglob("*.*")} == {".json", ".safetensors"}
     for command in (
         ["plot", run.path],
+        ["report", run.path],
+        ["eval", run.path, "--no-ray", "--samples", 0],
         ["export", run.path, "--out", "m"],
         ["train", "--resume", run.path, "--dry-run"],
     ):
@@ -177,6 +179,8 @@ def test_a_run_folder_of_format_1_opens_and_resumes(cli, tmp_path):
     before = run.rollouts
     assert (run.info["format_version"], len(run.metrics), len(run.evals), run.best["step"]) == (1, 2, 2, 0)
     assert cli("plot", "run").status == cli("export", "run", "--out", "merged").status == 0
+    assert cli("report", "run").status == 0
+    assert cli("eval", "run", "--no-ray", "--json").lines[0]["length_chars"] == run.evals[-1]["length_chars"]
     assert cli("train", "--resume", "run", "--steps", 4).status == 0
     assert run.rollouts[: len(before)] == before
     expected = json.loads((tmp_path / "unbroken.json").read_text())

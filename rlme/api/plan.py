@@ -8,6 +8,7 @@ from typing import Any
 
 from rlme.api import methods
 from rlme.api.precheck import check_reward_settings, notices
+from rlme.api.tracking import Tracking
 from rlme.cluster.engines import Engines
 from rlme.cluster.hardware import reach
 from rlme.cluster.learners import Learners
@@ -17,7 +18,7 @@ from rlme.codec import Codec
 from rlme.config import Config, Flags
 from rlme.core import UserError
 from rlme.data.dataset import fingerprint, load_splits, with_labelled_share
-from rlme.data.prompts import Prompts
+from rlme.data.prompts import Prompts, describe_form
 from rlme.data.readers import Source
 from rlme.engines.choice import settle
 from rlme.runs.display import Display
@@ -38,6 +39,7 @@ class Objects:
     data: Source | None = None
     eval_data: Source | None = None
     monitors: Sequence[Any] = ()
+    callbacks: Sequence[Any] = ()
 
 
 class Plan:
@@ -51,12 +53,13 @@ class Plan:
         learn: bool = True,
         dry_run: bool = False,
     ) -> None:
-        config, self._say = _with_second_judge(config), display.say
+        config, self._say, self.recipe = _with_second_judge(config), display.say, flags.recipe_name
         for notice in notices(config):
             display.say(notice)
         rewards = objects.rewards or list(config.reward.items())
         monitors = [*(objects.monitors or config.monitor.rewards), *([_SECOND_JUDGE] if config.monitor.judge else [])]
         check_reward_settings(config)  # before the slow imports
+        self.tracking = Tracking([*config.log.to, *objects.callbacks])
         with ExitStack() as resources:
             self.hardware = resources.enter_context(reach(config, dry_run))
             if self.hardware.shortage:
@@ -78,7 +81,8 @@ class Plan:
             resources.callback(self.context.close)
             self.scorer = Scorer(self.context, rewards, problems)
             self.judges = list(self.context.judges)
-            refuse_unused_judge(flags.values, self.context, has_second_judge=bool(config.monitor.judge))
+            if not flags.is_shared:
+                refuse_unused_judge(flags.values, self.context)
             self.accuracy = accuracy_measure(self.context, problems + held_out)
             self.monitors = start_monitors(self.context, monitors, held_out)
             self.context.check_all_options()
@@ -98,15 +102,7 @@ class Plan:
         }
 
     def summary(self) -> Mapping[str, str]:
-        config, prompt = self.config, self.config.prompt
-        rank = config.model.lora_rank
-        form = ["chat template" if prompt.chat and self.codec.has_chat_template else "plain text"]
-        if any(problem.history for problem in self.prompts.problems):
-            form.append("the rows' own earlier turns")
-        elif prompt.system != "default":
-            form.append("your system turn" if prompt.system else "no system turn")
-        if prompt.opening:
-            form.append(f'replies begun with "{prompt.opening}" (prompt.opening)')
+        config, rank = self.config, self.config.model.lora_rank
         measure = self.accuracy.reward
         unmeasured = "not measured" + ("" if config.eval.measure == "none" else ": the data has no answers")
         labelled = sum(bool(problem.answers) for problem in self.held_out.problems) if measure else 0
@@ -119,7 +115,7 @@ class Plan:
         return {
             "model": f"{config.model.name}, {trained}, {config.model.dtype}{loops}",
             "data": f"{config.data.train}: {len(self.prompts)} rows to train on, {len(self.held_out)} held out",
-            "prompt": ", ".join(form),
+            "prompt": describe_form(self.prompts),
             "reward": self.scorer.describe(),
             "accuracy": f"by {measure.name}, for the logs" if measure else unmeasured,
             "monitor": f"{'; '.join(monitors)}, read {when}" if monitors else blind,
@@ -163,7 +159,8 @@ class Plan:
         return [name for name in self.context.handles if name not in on_the_engine]
 
 
-def refuse_unused_judge(values: Mapping[str, Any], context: RewardContext, has_second_judge: bool = False) -> None:
+def refuse_unused_judge(values: Mapping[str, Any], context: RewardContext) -> None:
+    has_second_judge = _SECOND_JUDGE in context.config.rewards
     flags = {"rewards.judge.model": "--judge"} | ({} if has_second_judge else {"rewards.judge.question": "--question"})
     for key, flag in flags.items():
         if values.get(key) is not None and "judge" not in context.consulted:

@@ -7,9 +7,10 @@ from rlme.scoring import registry
 def notices(config: Config) -> list[str]:
     """What settings, which may be someone else's, are about to run."""
     inner = [options.get(key) for options in config.rewards.values() for key in ("use", "reward")]
-    names = [name for name in (*config.reward, *config.monitor.rewards, *inner) if isinstance(name, str)]
-    code = {name.rpartition(":")[0] for name in names if ":" in name and not name.startswith(registry.FROM_PYTHON)}
-    return [f"Running the code in {source}, which the settings name as a reward." for source in sorted(code)]
+    named = (*config.reward, *config.monitor.rewards, config.eval.measure, *config.log.to, *inner)
+    names = [name for name in named if isinstance(name, str) and not name.startswith(registry.FROM_PYTHON)]
+    code = {name.rpartition(":")[0] for name in names if ":" in name}
+    return [f"Running the code in {source}, which the settings name." for source in sorted(code)]
 
 
 def check_reward_settings(config: Config) -> None:

@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "learner.recompute",
     "learner.shard",
     "learner.workers",
+    "log.",
     "model.gpu_needed",
     "model.trust_remote_code",
     "monitor.keep_best",
@@ -34,6 +35,10 @@ MAY_CHANGE = (
     "rollout.tensor_parallel",
     "rollout.workers",
 )
+
+
+def changeable_settings(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in _flatten(config.model_dump()) if key.startswith(MAY_CHANGE)}
 
 
 def check_same_settings(earlier: Run, config: Config) -> None:

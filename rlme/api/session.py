@@ -3,9 +3,10 @@
 import os
 import platform
 import shlex
+import shutil
 import signal
 from collections import Counter
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -40,15 +41,14 @@ class Session:
         self.plan, self.config, self.path, self.display = plan, plan.config, path, display
         self.earlier = earlier.info if earlier else {}
         self.interrupts = Interrupts(display.say)
-        kept = {key: value for key, value in self.earlier.items() if key == "audit"}
+        kept = {key: value for key, value in self.earlier.items() if key in ("audit", "recipe", "wandb_id")}
         with explain_shortages("driver"):
             self.writer = RunWriter(path, to_toml(self.config), self._info() | kept)
 
     def run(self) -> Run:
         try:
             with self.interrupts.installed(), explain_shortages("driver"):
-                self.display.phase("load the models")
-                with self.plan.start() as (learner, engines):
+                with self.plan.tracking.following(self.writer, self.display.warn), self._start() as (learner, engines):
                     assert learner
                     self._introduce(learner, engines)
                     stopped = self._train(learner, engines)
@@ -60,6 +60,10 @@ class Session:
                 raise SystemExit(128 + signal.SIGTERM) from None
             raise
         return self.writer.run
+
+    def _start(self) -> AbstractContextManager[tuple[Learners | None, Engines]]:
+        self.display.phase("load the models")
+        return self.plan.start()
 
     def _introduce(self, learner: Learners, engines: Engines) -> None:
         self.writer.note(shares_prefixes=learner.shares_prefixes())
@@ -117,8 +121,8 @@ class Session:
         is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit) or bool(self.interrupts.signal)
         if isinstance(error, UserError) and not self.earlier and not any(self.writer.log_sizes().values()):
             # Nothing was done, so the same --out must work once the mistake is mended.
-            for file in self.path.iterdir():
-                file.unlink()
+            for own in self.path.iterdir():
+                shutil.rmtree(own) if own.is_dir() else own.unlink()
             with suppress(OSError):
                 self.path.rmdir()
             return
@@ -146,6 +150,7 @@ class Session:
             with suppress(PackageNotFoundError):
                 versions[package] = version(package)
         return {
+            "recipe": self.plan.recipe,
             "engine": self.config.rollout.engine,
             "actors": [job.role for job in self.plan.placement.jobs] if self.config.cluster.ray else [],
             "summary": self.plan.summary(),

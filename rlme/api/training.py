@@ -1,7 +1,7 @@
 """`rlme train` and `rlme.train`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from rlme.api.arguments import saved_names, weighted
 from rlme.api.plan import Objects, Plan
 from rlme.api.resuming import check_same_inputs, check_same_settings
 from rlme.api.session import Session
-from rlme.config import Config, Flags, resolve, to_toml
+from rlme.config import Flags, resolve, to_toml
 from rlme.core import UserError
 from rlme.data.readers import Source
 from rlme.runs.display import Display
@@ -40,12 +40,13 @@ def train(
     address: str | None = None,
     ray: bool | None = None,
     settings: Mapping[str, Any] | None = None,
+    callback: Callable[[str, dict[str, Any]], object] | None = None,
 ) -> Run:
     """Train, and return the run. The arguments are the flags of `rlme train`; `settings` is `--set`.
 
     `reward` is a name, a function of one sample or a `Reward`; or a list of those, each alone or as a
     `(reward, weight)` pair. `monitor` is one of them or a list. `data` and `eval_data` may also be a list of dicts, a
-    DataFrame or a Dataset.
+    DataFrame or a Dataset. `callback` is called with `metrics`, `eval` or `alarms`, and each new line of that log.
     """
     rewards = [] if reward is None else weighted(reward)
     monitors = [] if monitor is None else [entry for entry, _ in weighted(monitor)]
@@ -68,7 +69,7 @@ def train(
         "cluster.ray": ray,
         **(settings or {}),
     }
-    objects = Objects(rewards, rows[0], rows[1], monitors)
+    objects = Objects(rewards, rows[0], rows[1], monitors, [] if callback is None else [callback])
     run = train_from_flags(Flags(recipe=recipe, setup=setup, values=values), out, resume, objects)
     assert run is not None
     return run
@@ -81,7 +82,8 @@ def train_from_flags(
     if earlier and (out or flags.setup):
         raise UserError("--resume goes on in the run's own folder, with its own settings. Drop --out and --setup.")
     config = resolve(flags, earlier.config if earlier else None)
-    path = earlier.path if earlier else Path(out).expanduser() if out else default_folder(_run_name(flags, config))
+    name = flags.recipe_name or "+".join(map(registry.short_name, config.reward))
+    path = earlier.path if earlier else Path(out).expanduser() if out else default_folder(name)
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display()))
         if earlier:
@@ -106,7 +108,3 @@ def train_from_flags(
             stack.enter_context(sole_writer(path))
             check_new_folder(path)
         return Session(plan, path, display, earlier).run()
-
-
-def _run_name(flags: Flags, config: Config) -> str:
-    return Path(flags.recipe).stem if flags.recipe else "+".join(map(registry.short_name, config.reward))

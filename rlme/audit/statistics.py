@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, pvariance
+from statistics import fmean
 from typing import Any
 
-_Z = 1.96
+from rlme.intervals import of_shares
 
 
 def win_share(pairs: Iterable[tuple[float, float]]) -> float | None:
@@ -15,16 +15,6 @@ def win_share(pairs: Iterable[tuple[float, float]]) -> float | None:
 
 
 def estimate(shares: Sequence[float | None]) -> dict[str, Any] | None:
-    """The mean of the prompts' shares, with a 95% interval. Prompts are the units, since their pairs are related.
-
-    It is Wilson's interval, at the number of coin tosses that would be as noisy. That counts two further prompts, at 0
-    and at 1, so that a few prompts that all agree do not give a certainty.
-    """
+    """The mean of the prompts' shares, with a 95% interval. Prompts are the units, since their pairs are related."""
     known = [share for share in shares if share is not None]
-    if not known:
-        return None
-    mean, padded = fmean(known), [*known, 0, 1]
-    tosses = len(known) * fmean(padded) * (1 - fmean(padded)) / pvariance(padded)
-    centre = (mean + _Z**2 / (2 * tosses)) / (1 + _Z**2 / tosses)
-    reach = _Z * math.sqrt(mean * (1 - mean) / tosses + _Z**2 / (4 * tosses**2)) / (1 + _Z**2 / tosses)
-    return {"value": mean, "low": max(0.0, centre - reach), "high": min(1.0, centre + reach), "prompts": len(known)}
+    return of_shares(known)._asdict() | {"prompts": len(known)} if known else None

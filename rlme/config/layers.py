@@ -31,6 +31,14 @@ class Flags:
     setup: str | Path | None = None
     values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key; None is "not given"
     assignments: Sequence[str] = ()  # `section.key=value`, as typed
+    is_shared: bool = False  # by several recipes, of which some may have no use for a flag
+
+    @property
+    def recipe_name(self) -> str | None:
+        if not self.recipe:
+            return None
+        stem = Path(self.recipe).stem
+        return _usual_name(stem) if _usual_name(stem) in built_in("recipe") else stem
 
 
 def resolve(flags: Flags, base: Table | None = None) -> Config:
@@ -76,7 +84,8 @@ def _with_absolute_paths_in(settings: Table) -> Table:
     """So that the saved settings mean the same from any working directory."""
     sections = settings["rewards"] if isinstance(settings.get("rewards"), dict) else {}
     paths = ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge")
-    rewards = ("reward", "monitor.rewards", *(f"rewards.{own}.{key}" for own in sections for key in ("use", "reward")))
+    inner = [f"rewards.{own}.{key}" for own in sections for key in ("use", "reward")]
+    rewards = ("reward", "monitor.rewards", "eval.measure", "log.to", *inner)
     for keys, mend in ((paths, _absolute_path), (rewards, _absolute_reward)):
         for key in keys:
             if value := _lookup(settings, key):

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Section(BaseModel):
@@ -142,15 +143,15 @@ class AuditConfig(Section):
 
 
 class MonitorConfig(Section):
-    rewards: list[str] = Field([], description="Rewards that score the held-out replies, and are never trained on.")
+    rewards: Names = Field([], description="Rewards that score the held-out replies, and are never trained on.")
     judge: str = Field("", description="A second judge's model, as a monitor. It is asked what the first is asked.")
     stop: bool = Field(False, description="Stop the run at an alarm.")
     keep_best: bool = Field(True, description="Keep, in `best/`, the weights with the first monitor's best reading.")
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+
+class LogConfig(Section):
+    to: Names = Field([], description="Where else the metrics go: `tensorboard`, `wandb`, or `file.py:function`.")
+    project: str = Field("rlme", description="The project in Weights & Biases.")
 
 
 class CheckpointConfig(Section):
@@ -200,6 +201,7 @@ class Config(Section):
     judging: JudgingConfig = Field(default_factory=JudgingConfig)
     audit: AuditConfig = Field(default_factory=AuditConfig)
     monitor: MonitorConfig = Field(default_factory=MonitorConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     mel: MelConfig = Field(default_factory=MelConfig)

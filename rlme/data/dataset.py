@@ -43,16 +43,24 @@ def load_splits(
     if held_out is None:
         problems, others = split(problems, config.eval.size, config.data.seed)
     else:
-        others = load_problems(held_out, config, warn, held_out=True)
-        chosen = random.Random(derive_seed("eval", config.data.seed)).sample(range(len(others)), len(others))
-        others = [others[index] for index in sorted(chosen[: config.eval.size])]
-    seen = set(map(_wording, others)).intersection(map(_wording, problems))
-    if shared := [problem for problem in others if _wording(problem) in seen]:
-        warn(
-            f"{len(shared)} of the {len(others)} held-out rows are also training rows ({shared[0].source} is one), so "
-            "held-out figures will flatter the model. Remove them from one side."
-        )
+        others = choose(load_problems(held_out, config, warn, held_out=True), config.eval.size, config.data.seed)
+    warn_of_overlap(problems, others, warn)
     return problems, others
+
+
+def choose(problems: Sequence[Problem], size: int, seed: int) -> list[Problem]:
+    """Up to `size` of them at random, in their order."""
+    chosen = random.Random(derive_seed("eval", seed)).sample(range(len(problems)), len(problems))
+    return [problems[index] for index in sorted(chosen[:size])]
+
+
+def warn_of_overlap(problems: Sequence[Problem], held_out: Sequence[Problem], warn: Warn) -> None:
+    seen = set(map(_wording, held_out)).intersection(map(_wording, problems))
+    if shared := [problem for problem in held_out if _wording(problem) in seen]:
+        warn(
+            f"{len(shared)} of the {len(held_out)} held-out rows are also training rows ({shared[0].source} is one), "
+            "so held-out figures will flatter the model. Remove them from one side."
+        )
 
 
 def _wording(problem: Problem) -> str:

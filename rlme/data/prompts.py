@@ -40,6 +40,11 @@ class Prompts(Sequence[Prompt]):
             self._turns = [f"{turn}\n{leak}" for turn, leak in zip(self._turns, leaked, strict=True)]
         self.longest = self._check_fit()  # in tokens; none is over twice that plus `_SHORT`
 
+    @property
+    def most_tokens(self) -> int:
+        """That any of them takes with its reply."""
+        return 2 * self.longest + _SHORT + self.config.rollout.max_tokens
+
     def __len__(self) -> int:
         return len(self.problems)
 
@@ -97,6 +102,18 @@ class Prompts(Sequence[Prompt]):
                 )
             longest = max(longest, tokens)
         return longest
+
+
+def describe_form(prompts: Prompts) -> str:
+    settings = prompts.config.prompt
+    form = ["chat template" if settings.chat and prompts.codec.has_chat_template else "plain text"]
+    if any(problem.history for problem in prompts.problems):
+        form.append("the rows' own earlier turns")
+    elif settings.system != "default":
+        form.append("your system turn" if settings.system else "no system turn")
+    if settings.opening:
+        form.append(f'replies begun with "{settings.opening}" (prompt.opening)')
+    return ", ".join(form)
 
 
 def _user_turns(problems: Sequence[Problem], config: Config) -> list[str]:

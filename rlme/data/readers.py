@@ -15,6 +15,11 @@ from rlme.data.tables import is_table, read_delimited, read_workbook
 Source = str | Path | Iterable[Mapping[str, Any]]
 
 _HUB_NAME = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?::(?P<config>[\w.-]*)(?::(?P<split>.+))?)?")
+_BY_NAME = {
+    "gsm8k": "openai/gsm8k:main",
+    "math500": "HuggingFaceH4/MATH-500::test",
+    "xquad": "google/xquad:xquad.en:validation",
+}
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _UNREAD_SUFFIXES = (".xls", ".ods", ".numbers", ".gz", ".zip", ".pkl", ".pickle", ".docx", ".pdf")
 
@@ -36,14 +41,26 @@ def _open(source: str, reading: Reading) -> Iterator[Row]:
     if source.startswith("python:"):
         raise UserError("This run's rows were given from Python. Pass them to rlme.train again.")
     if os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
-        return numbered(source, _saved_dataset(path, reading))
+        return _read_folder(path, reading)
     if os.path.exists(path):  # noqa: PTH110
         return _read_file(path, reading)
-    on_hub = _HUB_NAME.fullmatch(source)
+    on_hub = _HUB_NAME.fullmatch(_BY_NAME.get(source.lower().replace("-", ""), source))
     is_file_name = path.suffix.lower() in _SUFFIXES + _UNREAD_SUFFIXES or source.startswith(".")
     if not on_hub or is_file_name:
         raise UserError(f"There is no file {source}. Give a path, or a hub name as OWNER/NAME[:CONFIG[:SPLIT]].")
     return _read_hub(on_hub["name"], on_hub["config"] or None, on_hub["split"] or reading.split)
+
+
+def _read_folder(path: Path, reading: Reading) -> Iterator[Row]:
+    if any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+        return numbered(str(path), _saved_dataset(path, reading))
+    files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.stem.lower() == reading.split]
+    if len(files) != 1:
+        raise UserError(
+            f"{path} is a folder, and not one that `datasets` saved, nor one with a single {reading.split}.jsonl or "
+            "the like. Name the file in it."
+        )
+    return _read_file(files[0], reading)
 
 
 def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
@@ -117,8 +134,6 @@ def _quiet_datasets() -> Any:
 
 
 def _saved_dataset(path: Path, reading: Reading) -> Any:
-    if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
-        raise UserError(f"{path} is a folder, and not one that `datasets` saved. Name the file in it.")
     try:
         saved = _quiet_datasets().load_from_disk(str(path))
     except Exception as error:  # as on the hub

@@ -20,9 +20,7 @@ from rlme.learner.sharding import laid_out_like, whole
 from rlme.learner.team import Team
 from rlme.learner.transfer import WeightSender
 from rlme.models.logprobs import Pair
-from rlme.runs.checkpoints import damaged
-
-_STATE_FILE = "learner.safetensors"
+from rlme.runs.checkpoints import LEARNER_FILE, damaged
 
 
 def _pair(example: Example) -> Pair:
@@ -175,13 +173,13 @@ class Learner:
             tensors[f"weight/{name}"] = parameter
             tensors |= {f"{kind}/{name}": value for kind, value in sorted(self.optimizer.state[parameter].items())}
         if gathered := self.policy.gather(tensors):
-            save_file(gathered, Path(folder, _STATE_FILE))
+            save_file(gathered, Path(folder, LEARNER_FILE))
 
     @torch.no_grad()
     def load_state(self, folder: str) -> None:
         """Only the first learner reads the folder."""
         try:
-            tensors = load_file(Path(folder, _STATE_FILE)) if self.team.rank == 0 else {}
+            tensors = load_file(Path(folder, LEARNER_FILE)) if self.team.rank == 0 else {}
         except (OSError, SafetensorError) as error:
             raise damaged(folder, error) from None
         parameters = self.policy.parameters

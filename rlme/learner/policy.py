@@ -16,6 +16,7 @@ from rlme.learner.team import Team
 from rlme.models.loading import best_device, compute_dtype, load_model
 from rlme.models.logprobs import Pair, micro_batches, passes_by_prompt, token_logprobs
 from rlme.models.sharing import Stem, enable_sharing
+from rlme.runs.saved import adapter_name
 
 _FILLER: Pair = ((0,), (0,))
 
@@ -122,10 +123,7 @@ class Policy:
         if not self.peft:
             tensors = self.gather(self.model.state_dict(keep_vars=True))
             return Weights({name: tensor.numpy() for name, tensor in tensors.items()})
-        adapters = {
-            f"base_model.model.{name.replace('.default.', '.')}": weight.numpy()
-            for name, weight in self.gather(self.parameters).items()
-        }
+        adapters = {adapter_name(name): weight.numpy() for name, weight in self.gather(self.parameters).items()}
         return Weights(adapters, json.loads(json.dumps(self.peft.peft_config["default"].to_dict(), default=sorted)))
 
     def save(self, folder: str, base_name: str) -> None:

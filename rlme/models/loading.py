@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlme.codec import load_config, quiet_transformers
 from rlme.config.schema import ModelConfig
-from rlme.core import UserError, first_line
+from rlme.core import UserError, Weights, first_line
 
 
 def best_device() -> torch.device:
@@ -38,3 +38,17 @@ def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | N
 
 def linear_layers(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)}
+
+
+def add_trained(model: Any, weights: Weights) -> None:
+    """Merge adapters into the model that they trained on, or take the trained weights in place of its own."""
+    tensors = {name: torch.from_numpy(array) for name, array in weights.tensors.items()}
+    if not weights.lora:
+        model.load_state_dict(tensors, strict=False)  # a tied weight is saved once
+        return
+    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+
+    is_transposed = any(type(layer) is Conv1D for layer in linear_layers(model).values())
+    peft = get_peft_model(model, LoraConfig(**weights.lora, fan_in_fan_out=is_transposed))
+    set_peft_model_state_dict(peft, tensors)
+    peft.merge_and_unload()

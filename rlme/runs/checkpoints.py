@@ -8,6 +8,8 @@ from typing import Any
 from rlme.core import UserError, first_line
 from rlme.runs.writer import remove_folder, replace_folder
 
+LEARNER_FILE = "learner.safetensors"
+
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""

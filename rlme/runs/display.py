@@ -5,11 +5,12 @@ import re
 import shlex
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -43,6 +44,13 @@ class Display:
     def table(self, rows: Mapping[str, str]) -> None:
         for topic, text in rows.items():
             self.say(f"{topic:<9}{text}")
+
+    def grid(self, rows: Sequence[Sequence[str]]) -> None:
+        """A header and its rows, never wrapped, so that they can be pasted."""
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            line = "   ".join(map(set_cell_size, row, widths))
+            self.say(line.rstrip(), "bold" if row is rows[0] else "")
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -52,6 +52,10 @@ class Run:
         return self._log("rollouts")
 
     @property
+    def eval_rollouts(self) -> list[dict[str, Any]]:
+        return self._log("eval_rollouts")
+
+    @property
     def alarms(self) -> list[dict[str, Any]]:
         return self._log("alarms")
 

@@ -1,6 +1,6 @@
-"""Draws accuracy above length, over a shared step axis."""
+"""Draws logged figures over a shared step axis: by default, accuracy above length."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
@@ -10,110 +10,154 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from rlme.core import UserError
-from rlme.core.resources import is_full_disk
+from rlme.core import UserError, suggest
+from rlme.intervals import of_values
+from rlme.runs.figures import COLOURS, annotate, check_picture, save
 from rlme.runs.folder import Run
+from rlme.runs.series import HELD_OUT, Series, gather
 
-_METHODS = {
-    "verifiable": ("RLVR", "#6b6b6b", ":"),
-    "judge": ("RLME", "#1f6fd0", "-"),
-    "concise": ("RLME-Concise", "#e8559b", "--"),
-}
-_OTHER_COLOURS = ("#e69f00", "#009e73", "#7b4fb5", "#d55e00", "#56b4e9", "#000000")
+SMOOTHING = 5
+_LOOKS = {"RLVR": ("#6b6b6b", ":"), "RLME": ("#1f6fd0", "-"), "RLME-Concise": ("#e8559b", "--")}
 _AXIS_LABELS = {
     "accuracy": "Accuracy",
+    "eval/accuracy": "Held-out accuracy",
     "reward": "Trained reward",
     "repetition": "Repetition",
     "sameness": "Sameness",
     "length_chars": "Length (characters)",
+    "eval/length_chars": "Held-out length (characters)",
 }
 _ALARM_COLOUR = "#c62828"
-_FORMATS = (".png", ".svg", ".pdf")
-_SMOOTHING = 5
+_DOTS = {"marker": "o", "markeredgecolor": "white", "markersize": 8, "clip_on": False, "zorder": 3, "in_layout": False}
+
+Curve = Mapping[int, float]
 
 
-def plot_runs(runs: Sequence[Run], out: Path) -> Path:
-    if out.suffix.lower() not in _FORMATS:
-        raise UserError(f"Cannot draw to {out}. Give a file name that ends in {', '.join(_FORMATS)}.")
-    logs = [(run.metrics, run.evals) for run in runs]
-    if not any(metrics or evals for metrics, evals in logs):
-        raise UserError(f"{runs[0].path} has no steps to draw yet. Try again after its first step.")
-    has_labels = any(line["accuracy"] is not None for metrics, evals in logs for line in metrics + evals)
-    # An alarm is about the reward parting from something else, so it brings both into the picture.
-    alarms = [run.alarms for run in runs]
-    figures = [alarm["figure"] for own in alarms for alarm in own]
-    keys = list(dict.fromkeys(["accuracy" if has_labels else "reward", "length_chars", *figures]))
-    keys += ["reward"] if figures and has_labels else []
+def plot_runs(runs: Sequence[Run], out: Path, keys: Sequence[str] = (), smoothing: int = SMOOTHING) -> Path:
+    check_picture(out)
+    return save(draw_curves(gather(runs), keys, smoothing), out)
 
-    figure = Figure(figsize=(7.5, 3.4 + 1.4 * len(keys)), layout="constrained")
-    panels = dict(zip(keys, figure.subplots(len(keys), 1, sharex=True), strict=True))
+
+def logged_keys(series: Sequence[Series]) -> list[str]:
+    return list(dict.fromkeys(key for own in series for logs in own.seeds for key in logs.curves))
+
+
+def draw_curves(series: Sequence[Series], keys: Sequence[str] = (), smoothing: int = SMOOTHING) -> Figure:
+    keys = _chosen_keys(series, keys)
+    return _draw(series, keys, smoothing, 1, (7.5, 3.4 + 1.4 * len(keys)))
+
+
+def draw_grid(series: Sequence[Series], keys: Sequence[str]) -> Figure:
+    """Many figures, each small."""
+    columns = min(3, len(keys))
+    return _draw(series, keys, SMOOTHING, columns, (max(7.5, 3.7 * columns), 1 + 2.3 * -(-len(keys) // columns)))
+
+
+def _draw(
+    series: Sequence[Series], keys: Sequence[str], smoothing: int, columns: int, size: tuple[float, float]
+) -> Figure:
+    runs, figure = [logs for own in series for logs in own.seeds], Figure(figsize=size, layout="constrained")
+    if max(len(logs.curve("length_chars")) for logs in runs) <= smoothing:
+        smoothing = 1
+    panels: dict[str, Any] = {}
+    for number, key in enumerate(keys, 1):
+        panels[key] = figure.add_subplot(-(-len(keys) // columns), columns, number, sharex=panels.get(keys[0]))
+        is_lowest = number > len(keys) - columns
+        panels[key].set_xlabel("Step" * is_lowest)
+        panels[key].tick_params(labelbottom=is_lowest)
     legend = []
-    for (metrics, evals), own_alarms, (label, colour, dashes) in zip(logs, alarms, _styles(runs), strict=True):
+    for own, (colour, dashes) in zip(series, _looks(series), strict=True):
+        label = own.label + f", {len(own.seeds)} seeds" * (len(own.seeds) > 1)
         legend.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2.2, label=label))
         for key, panel in panels.items():
-            steps, values = _series(metrics, key)
-            panel.plot(steps, values, color=colour, alpha=0.2, linewidth=0.8, marker="." if len(steps) == 1 else "")
-            panel.plot(steps, _smooth(values), color=colour, linestyle=dashes, linewidth=2.2)
-            dots = {"markeredgecolor": "white", "markersize": 8, "clip_on": False, "zorder": 3, "in_layout": False}
-            panel.plot(*_series(evals, key), "o", color=colour, **dots)
-        for alarm in own_alarms:
-            _mark(panels, alarm, _ALARM_COLOUR if len(runs) == 1 else colour)
+            _draw_series(panel, own, key, colour, dashes, smoothing)
+        for alarm in (alarm for logs in own.seeds for alarm in logs.alarms):
+            _mark(panels, alarm, _ALARM_COLOUR if len(series) == 1 else colour)
     for key, panel in panels.items():
         panel.set_ylabel(_AXIS_LABELS.get(key, key), parse_math=False)
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-    if has_labels:
-        panels["accuracy"].set_ylim(0, 1.02)
-    panels["length_chars"].set_ylim(bottom=0)
-    panels[keys[-1]].set_xlabel("Step")
+        values = [value for logs in runs for own in (key, HELD_OUT + key) for value in logs.curve(own).values()]
+        if key.removeprefix(HELD_OUT).startswith("accuracy") and 0 <= min(values) <= max(values) <= 1:
+            panel.set_ylim(0, 1.02)
+        elif key.removeprefix(HELD_OUT).startswith("length"):
+            panel.set_ylim(bottom=0)
     panels[keys[-1]].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    drawn = figure.legend(
-        legend, [str(line.get_label()) for line in legend], loc="outside upper center", ncols=3, frameon=False
-    )
-    for text in drawn.get_texts():
-        text.set_parse_math(False)  # a run's name is text, whatever dollar signs it holds
-    note = f"Lines: training samples, mean of {_SMOOTHING} steps (faint: each step). Dots: held-out problems, greedy."
-    figure.supxlabel(note, fontsize=8, color="#555555")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        draft = out.with_name(f".{out.name}")
-        figure.savefig(draft, dpi=130)
-        draft.replace(out)
-    except OSError as error:
-        if is_full_disk(error):
-            raise
-        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
-    return out
+    annotate(figure, legend, _note(series, keys, smoothing))
+    return figure
 
 
-def _mark(panels: dict[str, Any], alarm: dict[str, Any], colour: str) -> None:
+def _chosen_keys(series: Sequence[Series], asked: Sequence[str]) -> list[str]:
+    if not (logged := logged_keys(series)):
+        raise UserError(f"{series[0].seeds[0].run.path} has no steps to draw yet. Try again after its first step.")
+    known = {*logged, *(key.removeprefix(HELD_OUT) for key in logged)}
+    if unknown := [key for key in asked if key not in known]:
+        raise UserError(f"No run here has a figure under {unknown[0]}. {suggest(unknown[0], known)}")
+    # An alarm is about the reward parting from something else, so it brings both into the picture.
+    alarmed = [alarm["figure"] for own in series for logs in own.seeds for alarm in logs.alarms]
+    usual = ["accuracy" if "accuracy" in known else "reward", "length_chars", *alarmed, *["reward"] * bool(alarmed)]
+    return [key for key in dict.fromkeys(asked or usual) if key in known]
+
+
+def _draw_series(panel: Any, series: Series, key: str, colour: str, dashes: str, smoothing: int) -> None:
+    curves, line = [logs.curve(key) for logs in series.seeds], {"color": colour, "linestyle": dashes, "linewidth": 2.2}
+    if key.startswith(HELD_OUT):
+        _draw_mean(panel, curves, line | _DOTS)
+        return
+    if len(curves) == 1:
+        panel.plot(*_pairs(curves[0]), color=colour, alpha=0.2, linewidth=0.8, marker="." * (len(curves[0]) == 1))
+    _draw_mean(panel, [smooth(curve, smoothing) for curve in curves], line)
+    held_out = _by_step([logs.curve(HELD_OUT + key) for logs in series.seeds])
+    panel.plot(list(held_out), list(map(fmean, held_out.values())), linestyle="", color=colour, **_DOTS)
+
+
+def _draw_mean(panel: Any, curves: Sequence[Curve], look: Mapping[str, Any]) -> None:
+    means = {step: of_values(values) for step, values in _by_step(curves).items()}
+    panel.plot(list(means), [mean.value for mean in means.values()], **look)
+    if band := {step: mean for step, mean in means.items() if mean.is_known}:
+        _, low, high = zip(*band.values(), strict=True)
+        panel.fill_between(list(band), low, high, color=look["color"], alpha=0.13, linewidth=0)
+
+
+def _by_step(curves: Sequence[Curve]) -> dict[int, list[float]]:
+    steps = sorted({step for curve in curves for step in curve})
+    return {step: [curve[step] for curve in curves if step in curve] for step in steps}
+
+
+def _pairs(curve: Curve) -> tuple[list[int], list[float]]:
+    return list(curve), list(curve.values())
+
+
+def smooth(curve: Curve, window: int) -> dict[int, float]:
+    """Centred, so that the curve does not lag."""
+    steps, values = _pairs(curve)
+    before, after = (window - 1) // 2, window // 2
+    return {step: fmean(values[max(0, index - before) : index + after + 1]) for index, step in enumerate(steps)}
+
+
+def _note(series: Sequence[Series], keys: Sequence[str], smoothing: int) -> str:
+    logged, sizes = logged_keys(series), {len(own.seeds) for own in series}
+    smoothed = f"mean of {smoothing} steps{' (faint: each step)' * (1 in sizes)}" if smoothing > 1 else "not smoothed"
+    notes = {
+        f"Lines: training samples, {smoothed}. ": any(not key.startswith(HELD_OUT) for key in keys),
+        "Dots: held-out problems, greedy.": any(HELD_OUT + key.removeprefix(HELD_OUT) in logged for key in keys),
+        "\nBands: 95% interval of the mean over seeds.": max(sizes) > 1,
+    }
+    return "".join(note for note, applies in notes.items() if applies)
+
+
+def _mark(panels: Mapping[str, Any], alarm: Mapping[str, Any], colour: str) -> None:
     for panel in panels.values():
         panel.axvline(alarm["step"], color=colour, linewidth=1.2, alpha=0.8)
     place = {"xycoords": ("data", "axes fraction"), "xytext": (-4, -2), "textcoords": "offset points"}
-    text = f"alarm: {alarm['kind']}"
-    panels[alarm["figure"]].annotate(text, (alarm["step"], 1), color=colour, ha="right", va="top", **place)
+    panel, text = panels.get(alarm["figure"], next(iter(panels.values()))), f"alarm: {alarm['kind']}"
+    panel.annotate(text, (alarm["step"], 1), color=colour, ha="right", va="top", parse_math=False, **place)
 
 
-def _styles(runs: Sequence[Run]) -> list[tuple[str, str, Any]]:
-    """Each method has its own look. Further runs of one method get another colour and their folder's name."""
-    methods = [" + ".join(name.rpartition(":")[2] for name in run.config["reward"]) for run in runs]
-    spare = cycle(_OTHER_COLOURS)
-    styles = []
-    for index, (run, method) in enumerate(zip(runs, methods, strict=True)):
-        label, colour, dashes = _METHODS.get(method, (method, "", "-."))
-        if methods.count(method) > 1:
-            label = f"{label} ({run.path.resolve().name})"
-        styles.append((label, colour if colour and method not in methods[:index] else next(spare), dashes))
-    return styles
-
-
-def _series(lines: Sequence[dict[str, Any]], key: str) -> tuple[list[int], list[float]]:
-    values = {line["step"]: line.get(key, line.get("monitors", {}).get(key, {}).get("mean")) for line in lines}
-    known = {step: value for step, value in values.items() if value is not None}
-    return list(known), list(known.values())
-
-
-def _smooth(values: list[float]) -> list[float]:
-    """Centred, so that the curve does not lag."""
-    reach = _SMOOTHING // 2 if len(values) > _SMOOTHING else 0
-    return [fmean(values[max(0, index - reach) : index + reach + 1]) for index in range(len(values))]
+def _looks(series: Sequence[Series]) -> list[tuple[str, Any]]:
+    """The paper's three methods keep their looks. Further series of one of them get another colour."""
+    methods, spare, looks = [own.method for own in series], cycle(COLOURS), []
+    for index, method in enumerate(methods):
+        colour, dashes = _LOOKS.get(method, ("", "-."))
+        looks.append((colour if colour and method not in methods[:index] else next(spare), dashes))
+    return looks

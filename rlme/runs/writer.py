@@ -7,12 +7,13 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlme.core import UserError
+from rlme.core.resources import is_full_disk
 from rlme.runs.folder import FORMAT_VERSION, Run
 
 LOGS = ("metrics", "eval", "rollouts", "eval_rollouts", "alarms")
@@ -27,7 +28,18 @@ def check_new_folder(path: Path) -> None:
         raise UserError(
             f"{path} exists and is not an empty folder; rlme overwrites nothing. Choose another --out{other_way}."
         )
-    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    _check_writable(path, path)
+
+
+def check_file(path: Path) -> None:
+    """The same for a file, which may be replaced."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file.")
+    _check_writable(path, path.parent)
+
+
+def _check_writable(path: Path, parent: Path) -> None:
+    nearest = next(folder for folder in (parent, *parent.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"Cannot make {path}: {nearest} is not a folder that you can write to. Choose another --out.")
 
@@ -50,6 +62,24 @@ def replace_folder(path: Path, fill: Callable[[Path], None]) -> None:
         _flush([path.parent])
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def replace_file(path: Path, fill: Callable[[Path], object]) -> Path:
+    draft = path.with_name(f".{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)
+        fill(draft)
+        draft.replace(path)
+    except OSError as error:
+        if is_full_disk(error):
+            raise
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def write_text(path: Path, text: str) -> Path:
+    return replace_file(path, lambda draft: draft.write_text(text, encoding="utf-8", errors="replace"))
 
 
 def remove_folder(path: Path) -> None:
@@ -90,9 +120,8 @@ class RunWriter:
     def __init__(self, path: Path, config: str, info: Mapping[str, Any]) -> None:
         self.path, self.info = path.resolve(), {"format_version": FORMAT_VERSION, **info}
         logs = [self.path / f"{log}.jsonl" for log in (*LOGS, *_LOGS_MADE_ON_USE)]
-        if links := [
-            own for own in (*logs, self.path / "checkpoints", *self.path.glob(".*.partial")) if own.is_symlink()
-        ]:
+        folders = [self.path / name for name in ("checkpoints", "tensorboard", "wandb")]
+        if links := [own for own in (*logs, *folders, *self.path.glob(".*.partial")) if own.is_symlink()]:
             raise UserError(
                 f"{links[0]} is a link, and a run writes only inside its folder. Put the file itself there."
             )
@@ -103,6 +132,7 @@ class RunWriter:
         self.note(status="running")
         draft.replace(self.path / "config.toml")
         self.run = Run(path)
+        self.on_line: Callable[[str, Mapping[str, Any]], None] = lambda *_: None
         for log in logs[: len(LOGS)]:
             log.touch()
 
@@ -111,9 +141,11 @@ class RunWriter:
         self.info |= facts
         self._draft("run.json", json.dumps(self.info, indent=2) + "\n").replace(self.path / "run.json")
 
-    def append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
+    def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(line) + "\n" for line in lines))
+        for line in lines:
+            self.on_line(log, line)
 
     def log_sizes(self) -> dict[str, int]:
         paths = [self.path / f"{log}.jsonl" for log in (*LOGS, *_LOGS_MADE_ON_USE)]

@@ -1,0 +1,156 @@
+"""`rlme eval`: several models on several datasets."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlme.api import methods
+from rlme.api.candidates import Candidate, Exam, find_candidates
+from rlme.api.outputs import write_whole
+from rlme.cluster.engines import Engines
+from rlme.cluster.hardware import Hardware, reach
+from rlme.cluster.placement import place
+from rlme.cluster.workers import serve_models, start_workers
+from rlme.config import Config, Flags
+from rlme.core import UserError, derive_seed
+from rlme.data.prompts import describe_form
+from rlme.engines.choice import settle
+from rlme.runs.display import Display
+from rlme.runs.figures import check_picture
+from rlme.runs.scoreboard import Entry, draw_radar, table
+from rlme.runs.writer import check_file, write_text
+from rlme.sampler import Sampler
+from rlme.watch.grades import Attempts, grade
+from rlme.watch.replies import reply_fields
+
+_PROMPTS_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    datasets: Sequence[str]
+    size: int | None
+    samples: int
+    radar: Path | None
+    replies: Path | None
+    as_json: bool
+
+
+def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
+    radar = asked.radar or (Path("radar.png") if min(len(models), len(asked.datasets)) > 1 else None)
+    if radar:
+        check_picture(radar)
+    if asked.replies:
+        check_file(asked.replies)
+        if asked.replies.exists():
+            raise UserError(f"{asked.replies} exists, and rlme overwrites no rows. Choose another --replies.")
+    with ExitStack() as resources:
+        display = resources.enter_context(closing(Display(stderr=asked.as_json)))
+        display.phase("read the data")
+        candidates = find_candidates(models, flags, display)
+        hardware = resources.enter_context(reach(candidates[0].config, dry_run=False))
+        for own in candidates:
+            own.prepare(asked.datasets, asked.size, resources)
+            own.config, _ = settle(own.config, hardware.gpus, is_looped=own.codec.is_looped)
+
+        entries, replies = [], []
+        for candidate in candidates:
+            display.table(_summary(candidate, asked.samples))
+            with _serving(candidate, hardware, display) as engines:
+                for exam in candidate.exams:
+                    attempts = _sit(candidate, exam, engines, asked.samples, display)
+                    entries.append(_entry(candidate, exam, attempts, display))
+                    replies += _reply_lines(entries[-1], attempts) if asked.replies else []
+                    if asked.as_json:
+                        print(json.dumps(entries[-1].as_json()), flush=True)
+        display.say("")
+        display.grid(table(entries))
+        display.say("In brackets: 95% intervals over problems. Length and truncation are of the greedy replies.", "dim")
+        if asked.replies:
+            display.say(f"Replies: {write_text(asked.replies, ''.join(replies))}")
+        if radar and any("accuracy" in entry.figures for entry in entries):
+            display.say(f"Chart: {draw_radar(entries, radar)}")
+
+
+def _summary(candidate: Candidate, samples: int) -> dict[str, str]:
+    config, rollout, saved = candidate.config, candidate.config.rollout, candidate.saved
+    sampled = f", and {samples} at temperature {rollout.temperature:g}" if samples else ""
+    return {
+        "model": f"{saved.folder if saved else config.model.name}, {config.model.dtype}, on {rollout.engine}",
+        "prompt": describe_form(candidate.exams[0].prompts),
+        "replies": f"a greedy one{sampled}, of up to {rollout.max_tokens} tokens (--max-tokens)",
+    }
+
+
+@contextmanager
+def _serving(candidate: Candidate, hardware: Hardware, display: Display) -> Iterator[Engines]:
+    """Adapters are served beside their model, as in training: merged in 16 bits, they would be rounded."""
+    config, saved = candidate.config, candidate.saved
+    display.phase("load the model")
+    methods.make_missing_weights(candidate.codec, display.say)
+    with ExitStack() as stack:
+        if saved and not saved.is_whole and not config.model.lora_rank:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlme-")), "model")
+            write_whole(saved, folder, config.model.trust_remote_code)
+            config = _with_model(config, folder)
+        adapters = saved.weights() if saved and config.model.lora_rank else None
+        placement = place(config, hardware.machines, hardware.gpus, _max_length(candidate), [], learn=False)
+        options = {"on_ray": config.cluster.ray, "on_cluster": hardware.is_cluster}
+        engines = Engines(stack.enter_context(start_workers(placement, display.warn, **options)))
+        stack.enter_context(serve_models(candidate.context))
+        if adapters:
+            engines.load(adapters)
+        yield engines
+
+
+def _with_model(config: Config, folder: Path) -> Config:
+    return config.model_copy(update={"model": config.model.model_copy(update={"name": str(folder)})})
+
+
+def _max_length(candidate: Candidate) -> int:
+    return min(candidate.codec.context_length, max(exam.prompts.most_tokens for exam in candidate.exams))
+
+
+def _sit(candidate: Candidate, exam: Exam, engines: Engines, samples: int, display: Display) -> list[Attempts]:
+    config, total, attempts = candidate.config, len(exam.prompts), list[Attempts]()
+    sampler, vote = Sampler(config, candidate.codec, engines, exam.prompts), candidate.context.reward("majority_vote")
+    for start in range(0, total, _PROMPTS_AT_ONCE):
+        display.phase(f"{exam.name}: {start} of {total} problems")
+        rows = range(start, min(total, start + _PROMPTS_AT_ONCE))
+        prompts = [exam.prompts[row] for row in rows]
+        groups = [list(rollout.samples) for rollout in sampler.greedy(prompts)]
+        if samples:
+            seeds = [tuple(derive_seed("eval", config.seed, row, n) for n in range(samples)) for row in rows]
+            for group, rollout in zip(groups, sampler.draw(prompts, seeds, config.rollout.temperature), strict=True):
+                group += rollout.samples
+        votes = [[bool(own and own.value > 0) for own in group] for group in vote.score([own[1:] for own in groups])]
+        attempts += map(Attempts, groups, exam.measure.score(groups), votes)
+    return attempts
+
+
+def _entry(candidate: Candidate, exam: Exam, attempts: Sequence[Attempts], display: Display) -> Entry:
+    figures, measure = grade(attempts), exam.measure.reward
+    if (share := figures["truncated_share"].value) > 0.5:
+        display.warn(f"On {exam.name}, {share:.0%} of the replies of {candidate.name} hit the cap. Raise --max-tokens.")
+    if measure and measure.last_failure:
+        display.warn(f"The measure {measure.name} failed on some replies ({measure.last_failure}), which are left out.")
+    facts: dict[str, Any] = {
+        "problems": len(attempts),
+        "labelled": sum(own.verdicts[0] is not None for own in attempts),
+        "measure": measure.name if measure else None,
+        "temperature": candidate.config.rollout.temperature,
+        "max_tokens": candidate.config.rollout.max_tokens,
+    }
+    return Entry(candidate.name, exam.name, figures, facts)
+
+
+def _reply_lines(entry: Entry, attempts: Sequence[Attempts]) -> list[str]:
+    return [
+        json.dumps({"model": entry.model, "data": entry.data, "greedy": not n, **reply_fields(reply, verdict)}) + "\n"
+        for own in attempts
+        for n, (reply, verdict) in enumerate(zip(own.replies, own.verdicts, strict=True))
+    ]

@@ -1,0 +1,62 @@
+"""Means with their 95% intervals."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from statistics import fmean, pvariance, stdev
+from typing import NamedTuple
+
+_Z = 1.96
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_known(self) -> bool:
+        return math.isfinite(self.high - self.low)
+
+    def minus(self, other: "Interval") -> "Interval":
+        """Of two independent figures, whose reaches add as squares (Newcombe's method)."""
+        value = self.value - other.value
+        below = math.hypot(self.value - self.low, other.high - other.value)
+        above = math.hypot(self.high - self.value, other.value - other.low)
+        return Interval(value, value - below, value + above)
+
+    def text(self, places: int) -> str:
+        value, low, high = (f"{number:z.{places}f}" for number in self)
+        return f"{value} ({low} to {high})" if self.is_known else value
+
+
+def wilson(share: float, tosses: float) -> Interval:
+    centre = (share + _Z**2 / (2 * tosses)) / (1 + _Z**2 / tosses)
+    reach = _Z * math.sqrt(share * (1 - share) / tosses + _Z**2 / (4 * tosses**2)) / (1 + _Z**2 / tosses)
+    return Interval(share, max(0.0, centre - reach), min(1.0, centre + reach))
+
+
+def of_shares(shares: Sequence[float]) -> Interval:
+    """Wilson's interval, at the number of coin tosses that would be as noisy as these shares.
+
+    That counts two further shares, at 0 and at 1, so that a few that all agree do not give a certainty.
+    """
+    padded = [*shares, 0, 1]
+    return wilson(fmean(shares), len(shares) * fmean(padded) * (1 - fmean(padded)) / pvariance(padded))
+
+
+def of_values(values: Sequence[float]) -> Interval:
+    """Student's interval. That of one value is endless."""
+    mean, count = fmean(values), len(values)
+    reach = _student_quantile(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else math.inf
+    return Interval(mean, mean - reach, mean + reach)
+
+
+@cache
+def _student_quantile(freedom: int) -> float:
+    import mpmath
+
+    def excess(t: float) -> float:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True) - 0.05
+
+    return _Z if freedom > 1000 else float(mpmath.findroot(excess, (1.9, 13), solver="bisect", verify=False))

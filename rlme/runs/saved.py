@@ -1,0 +1,83 @@
+"""Finds the weights that a run saved: its last, its best, or a checkpoint's."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlme.config import Config, general_config
+from rlme.core import UserError, Weights
+from rlme.runs.checkpoints import LEARNER_FILE, list_checkpoints
+from rlme.runs.folder import Run
+
+_ADAPTER_FILE = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Saved:
+    run: Run
+    folder: Path
+
+    @property
+    def config(self) -> Config:
+        return general_config(self.run.config)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.folder.parent.name == "checkpoints"
+
+    @property
+    def is_whole(self) -> bool:
+        """The folder opens as a model. Otherwise it holds only what trained."""
+        return not self.is_checkpoint and not self.config.model.lora_rank
+
+    def check(self) -> "Saved":
+        name = LEARNER_FILE if self.is_checkpoint else "model*.safetensors" if self.is_whole else _ADAPTER_FILE
+        if not any(self.folder.glob(name)):
+            raise UserError(
+                f"{self.folder} holds no weights as safetensors, the only form that rlme opens. Restore it."
+            )
+        return self
+
+    def weights(self) -> Weights:
+        """Of a folder that is not whole."""
+        tensors, model = self._tensors(), self.config.model
+        if not model.lora_rank:
+            return Weights(tensors)
+        tensors = {adapter_name(name): own for name, own in tensors.items()} if self.is_checkpoint else tensors
+        layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in tensors})
+        lora = {"peft_type": "LORA", "r": model.lora_rank, "lora_alpha": model.lora_alpha, "target_modules": layers}
+        return Weights(tensors, lora)
+
+    def _tensors(self) -> dict[str, Any]:
+        from safetensors import SafetensorError, safe_open
+
+        path, prefix = (LEARNER_FILE, "weight/") if self.is_checkpoint else (_ADAPTER_FILE, "")
+        try:
+            with safe_open(self.folder / path, "numpy") as file:
+                keys = file.keys()
+                return {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{self.folder / path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def adapter_name(parameter: str) -> str:
+    return f"base_model.model.{parameter.replace('.default.', '.')}"
+
+
+def find_saved(name: str | Path) -> Saved | None:
+    """From a run's folder, or one inside it. Of a run that has not finished, it is the last checkpoint."""
+    path = Path(name).expanduser()
+    if not os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
+        return None
+    path = path.resolve()
+    if (path / "run.json").is_file():
+        run, checkpoints = Run(path), list_checkpoints(path)
+        if run.info.get("status") in ("finished", "stopped") and (path / "model").is_dir():
+            return Saved(run, path / "model").check()
+        if not checkpoints:
+            raise UserError(f"{name} has saved no weights yet. Go on with: rlme train --resume {name}")
+        return Saved(run, checkpoints[-1]).check()
+    owner = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+    is_saved = (path.name in ("model", "best") or owner != path.parent) and (owner / "run.json").is_file()
+    return Saved(Run(owner), path).check() if is_saved else None

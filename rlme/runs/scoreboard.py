@@ -1,0 +1,98 @@
+"""The table and the radar chart of `rlme eval`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from rlme.intervals import Interval
+from rlme.runs.figures import COLOURS, annotate, save
+
+_HEADINGS = {"accuracy": "greedy", "length_chars": "characters", "truncated_share": "truncated"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model on one dataset."""
+
+    model: str
+    data: str
+    figures: Mapping[str, Interval]
+    facts: Mapping[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        values = {key: figure.value for key, figure in self.figures.items()}
+        intervals = {key: [own.low, own.high] for key, own in self.figures.items() if own.is_known}
+        return {
+            "model": self.model,
+            "data": self.data,
+            "accuracy": None,
+            **values,
+            **self.facts,
+            "intervals": intervals,
+        }
+
+
+def table(entries: Sequence[Entry]) -> list[list[str]]:
+    """A column for each model, and rows for each dataset."""
+    models = list(dict.fromkeys(entry.model for entry in entries))
+    rows = [["Data", "Figure", *models]]
+    for data in dict.fromkeys(entry.data for entry in entries):
+        own = {entry.model: entry for entry in entries if entry.data == data}
+        rows.append([data, "problems", *(_problems(own[model].facts) for model in models)])
+        for key in dict.fromkeys(key for entry in own.values() for key in entry.figures):
+            figures = [own[model].figures.get(key) for model in models]
+            is_part = key.startswith("accuracy/") and any(figure and figure.value for figure in figures)
+            if key in _HEADINGS or "@" in key or is_part:
+                cells = [figure.text(1 if key == "length_chars" else 3) if figure else "" for figure in figures]
+                rows.append(["", _heading(key), *cells])
+    return rows
+
+
+def _problems(facts: Mapping[str, Any]) -> str:
+    labelled = f" ({facts['labelled']} labelled)" if facts["labelled"] < facts["problems"] else ""
+    return f"{facts['problems']}{labelled}" + (f", by {facts['measure']}" if facts["measure"] else "")
+
+
+def _heading(key: str) -> str:
+    return _HEADINGS.get(key, key.replace("accuracy/", "greedy "))
+
+
+def draw_radar(entries: Sequence[Entry], out: Path) -> Path:
+    """A spoke for each dataset; with fewer than three, for each of their measures."""
+    graded = [entry for entry in entries if "accuracy" in entry.figures]
+    datasets = list(dict.fromkeys(entry.data for entry in graded))
+    keys = ["accuracy", *(key for key in graded[0].figures if "@" in key and len(datasets) < 3)]
+    spokes = [(data, key) for data in datasets for key in keys]
+    angles = [2 * math.pi * number / len(spokes) for number in range(len(spokes))]
+
+    figure = Figure(figsize=(7.5, 7), layout="constrained")
+    panel: Any = figure.add_subplot(projection="polar", theta_offset=math.pi / 2, theta_direction=-1)
+    lines = []
+    for model, colour in zip(dict.fromkeys(entry.model for entry in graded), cycle(COLOURS), strict=False):
+        own = {(e.data, key): found for e in graded if e.model == model for key, found in e.figures.items()}
+        values, low, high = zip(*(own.get(spoke, (math.nan,) * 3) for spoke in spokes), strict=True)
+        lines += panel.plot([*angles, angles[0]], [*values, values[0]], "o-", color=colour, label=model, clip_on=False)
+        panel.fill(angles, values, color=colour, alpha=0.08)
+        panel.vlines(angles, low, high, color=colour, linewidth=6, alpha=0.3)
+    names = dict(zip(datasets, _short_names(datasets), strict=True))
+    labels = [names[data] + f"\n{_heading(key)}" * (len(keys) > 1) for data, key in spokes]
+    panel.set_xticks(angles, labels, parse_math=False)
+    panel.tick_params(axis="x", pad=22)
+    panel.set_ylim(0, 1)
+    panel.set_rlabel_position(180 / len(spokes))
+    annotate(
+        figure, lines, f"{'Greedy accuracy' if len(keys) == 1 else 'Accuracy'}. Bars: 95% intervals over problems."
+    )
+    return save(figure, out)
+
+
+def _short_names(sources: Sequence[str]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    paths = [Path(source).parts for source in sources]
+    shortened = ([str(Path(*parts[-count:])) for parts in paths] for count in range(1, 4))
+    return next((names for names in shortened if len(set(names)) == len(names)), list(sources))
