@@ -1,0 +1,1 @@
+"""The experiments behind the manual's figures. `make results` runs them."""

@@ -1,0 +1,46 @@
+"""Trains the runs behind the manual's tables, keeps their metrics in results/, and rewrites the tables from those."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from results import xquad
+from results.publish import ROOT, keep_metrics, write_pages
+
+# Seed 0, of the runs and of the data, is the one that settings were tuned on.
+_FRESH = "--seed 1 --set data.seed=1"
+EXPERIMENTS = {
+    "small": f"rlvr rlme rlme_concise format_only --seeds 3 {_FRESH} --set eval.every=20",
+    "xquad": "rlme_concise rlvr --seeds 1 --seed 1 --steps 40 --set rollout.max_tokens=24 "
+    "--set rewards.judge.sees=reply --set eval.size=1000 --set eval.every=20",
+    "mel": f"grpo mel --seeds 1 {_FRESH} --steps 40",
+    "looped": f"grpo looped_rltt --seeds 3 {_FRESH} --model builtin:looped --set model.lora_rank=0 --no-ray",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make results", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(EXPERIMENTS)}; else all")
+    parser.add_argument("--out", type=Path, default=Path("runs/results"), help="where the runs go")
+    parser.add_argument("--xquad", type=Path, default=ROOT.parent / "shared/data/xquad/xquad.en.json")
+    parser.add_argument("--no-training", action="store_true", help="only rewrite the tables and figures")
+    asked = parser.parse_args()
+    names = [] if asked.no_training else asked.names or list(EXPERIMENTS)
+    if unknown := set(names) - set(EXPERIMENTS):
+        parser.error(f"There is no experiment {min(unknown)}. Choose from: {', '.join(EXPERIMENTS)}.")
+    if "xquad" in names and not asked.xquad.is_file():
+        parser.error(f"There is no file {asked.xquad}. Give XQuAD's xquad.en.json as --xquad.")
+    for name in names:
+        folder, flags = asked.out / name, EXPERIMENTS[name].split()
+        if name == "xquad":
+            train, test = xquad.write_splits(asked.xquad, folder)
+            flags += ["--data", str(train), "--eval-data", str(test)]
+        if status := subprocess.run([sys.executable, "-m", "rlme", "compare", *flags, "--out", folder]).returncode:
+            sys.exit(status)
+        keep_metrics(folder, name)
+    write_pages()
+
+
+if __name__ == "__main__":
+    main()

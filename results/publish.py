@@ -1,0 +1,70 @@
+"""Keeps the small files of finished runs in this folder, and makes the manual's tables and figures from them."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from rlme import Run
+from rlme.runs.comparison import Comparison
+from rlme.runs.plots import plot_runs
+from rlme.runs.series import gather
+from rlme.runs.writer import write_text
+
+ROOT = Path(__file__).parent.parent
+_KEPT_INFO = ("format_version", "status", "recipe", "engine", "data_fingerprint", "versions", "hardware", "warnings")
+_KEPT_METRICS = ("step", "reward", "accuracy", "length_chars", "entropy", "mel/")
+_FIGURES = {
+    "small": (),
+    "xquad": ("accuracy/f1", "accuracy/contains", "length_chars"),
+    "mel": ("eval/accuracy",),
+    "looped": ("reward", "eval/accuracy"),
+}
+_ORDER = ("rlvr", "rlme", "rlme_concise", "format_only", "grpo")
+_TABLE = re.compile(r"(?P<mark><!-- results/(?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def keep_metrics(source: Path, name: str) -> None:
+    """Without times, which are the benchmark's business, or this machine's paths."""
+    runs = [Run(info.parent) for info in source.glob("*/run.json")]
+    shutil.rmtree(ROOT / "results" / name, ignore_errors=True)
+    for run in runs:
+        folder, config = ROOT / "results" / name / run.path.name, run.config
+        for section, key in (("model", "name"), ("data", "train"), ("data", "eval")):
+            if (path := Path(config[section][key])).is_absolute():
+                config[section][key] = path.name
+        write_text(folder / "config.toml", tomli_w.dumps(config))
+        write_text(folder / "run.json", json.dumps({key: run.info[key] for key in _KEPT_INFO}) + "\n")
+        metrics = [{k: _rounded(v) for k, v in line.items() if k.startswith(_KEPT_METRICS)} for line in run.metrics]
+        for log, lines in (("metrics", metrics), ("eval", run.evals), ("alarms", run.alarms)):
+            if lines:
+                write_text(folder / f"{log}.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _rounded(value: Any) -> Any:
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def kept_runs(name: str) -> list[Run]:
+    runs = [Run(info.parent) for info in sorted((ROOT / "results" / name).glob("*/run.json"))]
+    return sorted(runs, key=lambda run: (*_ORDER, run.info["recipe"]).index(run.info["recipe"]))
+
+
+def with_tables(page: str) -> str:
+    def table(found: re.Match[str]) -> str:
+        header, *rows = Comparison(gather(kept_runs(found["name"]))).table()
+        lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
+        return found["mark"] + "".join(lines)
+
+    return _TABLE.sub(table, page)
+
+
+def write_pages() -> None:
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        write_text(page, with_tables(page.read_text("utf-8")))
+    for name, keys in _FIGURES.items():
+        if runs := kept_runs(name):
+            plot_runs(runs, ROOT / f"docs/figures/{name}.png", keys)
