@@ -6,6 +6,7 @@ import rlme.rewards
 from helpers import ROOT
 
 import rlme
+from results.publish import with_tables
 from rlme.config.layers import built_in
 from rlme.scoring.registry import plugin_names
 
@@ -28,9 +29,18 @@ def test_every_public_name_reward_and_recipe_is_listed():
     assert all(f"`{name}`" in page("training.md") for name in built_in("recipe"))
 
 
-def test_links_lead_to_files():
-    links = [(path, link) for path in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", path.read_text())]
-    assert [link for path, link in links if not (path.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings():
+    for path in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", path.read_text()):
+            target = path.parent / (name or path.name)
+            assert target.exists()
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+
+
+def test_the_tables_of_results_are_those_of_the_kept_metrics():
+    tabled = [text for path in PAGES if "<!-- results/" in (text := path.read_text())]
+    assert tabled and tabled == list(map(with_tables, tabled))
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))

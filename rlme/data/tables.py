@@ -18,6 +18,12 @@ _HEADER_WITHIN = 50  # rows that are not empty
 _NO_DELIMITER = "\x1f"
 
 
+class _OpenQuote(UserError):
+    def __init__(self, place: str) -> None:
+        super().__init__(f"{place} has a quote that does not close at its cell's end. Close it, and double any inside.")
+        self.place = place
+
+
 def read_delimited(path: Path, text: str, reading: Reading, delimiters: str = ",;\t|") -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     heads = {delimiter: _head(text, delimiter) for delimiter in delimiters}
@@ -29,14 +35,12 @@ def read_delimited(path: Path, text: str, reading: Reading, delimiters: str = ",
     lines: list[Cells] = []
     try:
         lines.extend(_split(path, text, delimiter, csv.QUOTE_MINIMAL))
-    except UserError as error:
+    except _OpenQuote as error:
         uses_quotes = '""' in text or any("\n" in cell for _, cells in lines for cell in cells)
         if delimiter not in ("\t", _NO_DELIMITER) or uses_quotes:
             raise
         # Many programs write tabs and quote nothing.
-        reading.warn(
-            f"{str(error).partition(' has a quote')[0]} has a lone quote, so all the file's quotes are read as text."
-        )
+        reading.warn(f"{error.place} has a lone quote, so all the file's quotes are read as text.")
         lines = list(_split(path, text, delimiter, csv.QUOTE_NONE))
     if delimiter == "\t" and (
         merged := [place for place, cells in lines if any("\t" in c and "\n" in c for c in cells)]
@@ -72,7 +76,7 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Row]:
         reading.warn(
             f"Of the sheets in {path}, only {best} is read, and not {', '.join(others)}. For another, save it alone."
         )
-    return _rows(sheets.get(best, []), reading)
+    return _rows(sheets.get(best, []), reading, is_sheet=True)
 
 
 def _sheet_cells(path: Path, sheet: Any) -> list[Cells]:
@@ -123,12 +127,10 @@ def _split(path: Path, text: str, delimiter: str, quoting: Any) -> Iterator[Cell
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(place) from None
-            raise UserError(
-                f"{place} has a quote that does not close at its cell's end. Close it, and double any inside."
-            ) from None
+            raise _OpenQuote(place) from None
 
 
-def _rows(lines: Iterable[Cells], reading: Reading) -> Iterator[Row]:
+def _rows(lines: Iterable[Cells], reading: Reading, is_sheet: bool = False) -> Iterator[Row]:
     stripped = ((place, [cell.strip() for cell in cells]) for place, cells in lines)
     filled = (line for line in stripped if any(line[1]))
     if not (head := list(islice(filled, _HEADER_WITHIN))):
@@ -140,7 +142,7 @@ def _rows(lines: Iterable[Cells], reading: Reading) -> Iterator[Row]:
         raise UserError(f"{header_place} has two columns called `{twice[0]}`. Rename or remove one.")
     short = []
     for place, cells in chain(head[start + 1 :], filled):
-        if any(cells[len(names) :]) and not place.rpartition(", ")[2].startswith("row"):  # a sheet may have side notes
+        if any(cells[len(names) :]) and not is_sheet:  # a sheet may have side notes
             raise UserError(
                 f"{place} has {len(cells)} cells, but the header has {len(names)}. Put quotes around a cell that "
                 "holds the separator."
@@ -149,7 +151,7 @@ def _rows(lines: Iterable[Cells], reading: Reading) -> Iterator[Row]:
             short.append(place)
         if cells != header:
             yield place, dict(zip(names, cells + [""] * len(names), strict=False))
-    if short and short[0].rpartition(", ")[2].startswith("line"):
+    if short and not is_sheet:
         reading.warn(
             f"{short[0]} has fewer cells than the header, so its last columns are empty ({len(short)} rows do)."
         )

@@ -47,7 +47,7 @@ function describe(run, view, isByStep) {
   if (view === "disputed" && !run.has_labels) return "The training rows have no labels. See the held-out replies.";
   const among = view === "disputed" ? "disagreements, the largest first" : "replies";
   const rest = held === total ? "" : ` The rest are in ${view === "held_out" ? "eval_" : ""}rollouts.jsonl.`;
-  return `${count(shown)} shown${isByStep ? " at this step" : ""}. This view holds ${held} of ${total} ${among}.${rest}`;
+  return `${isByStep ? "At this step" : "Found"}: ${count(shown)}. This view holds ${held} of ${total} ${among}.${rest}`;
 }
 
 function update(isNewView) {
