@@ -15,7 +15,17 @@ from rlme.runs.series import gather
 from rlme.runs.writer import write_text
 
 ROOT = Path(__file__).parent.parent
-_KEPT_INFO = ("format_version", "status", "recipe", "engine", "data_fingerprint", "versions", "hardware", "warnings")
+_KEPT_INFO = (
+    "format_version",
+    "status",
+    "recipe",
+    "engine",
+    "data_fingerprint",
+    "versions",
+    "hardware",
+    "audit",
+    "warnings",
+)
 _KEPT_METRICS = ("step", "reward", "accuracy", "length_chars", "entropy", "mel/")
 _FIGURES = {
     "small": (),

@@ -56,7 +56,12 @@ LogTo = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Also send the metrics to tensorboard, wandb or file.py:function. Repeatable."),
 ]
-Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders.")]
+Monitor = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A reward to read on the held-out replies and never train on.")
+]
+MonitorJudge = Annotated[str | None, Option(metavar="NAME|DIR", help="A second judge, as a monitor.")]
+Target = Annotated[float, Option(min=0, max=1, help="The held-out accuracy that steps are counted to.")]
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, or folders of runs.")]
 Keys = Annotated[
     list[str] | None,
     Option("--key", metavar="KEY", help="A logged figure to draw, such as entropy or eval/accuracy. Repeatable."),
@@ -128,10 +133,8 @@ def train(
     learners: Learners = None,
     address: Address = None,
     no_ray: NoRay = False,
-    monitor: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A reward to read on the held-out replies and never train on.")
-    ] = None,
-    monitor_judge: Annotated[str | None, Option(metavar="NAME|DIR", help="A second judge, as a monitor.")] = None,
+    monitor: Monitor = None,
+    monitor_judge: MonitorJudge = None,
     stop_on_alarm: Annotated[bool, Option("--stop-on-alarm", help="Stop when the reward seems gamed.")] = False,
     log_to: LogTo = None,
     assignments: Set = None,
@@ -200,9 +203,11 @@ def compare(
     learners: Learners = None,
     address: Address = None,
     no_ray: NoRay = False,
+    monitor: Monitor = None,
+    monitor_judge: MonitorJudge = None,
     log_to: LogTo = None,
     assignments: Set = None,
-    target: Annotated[float, Option(min=0, max=1, help="The held-out accuracy that steps are counted to.")] = 0.9,
+    target: Target = 0.9,
     picture: Annotated[Literal["png", "svg", "pdf"], Option("--format", help="Of the curves.")] = "png",
     smooth: Smooth = 5,
     dry_run: Annotated[bool, Option("--dry-run", help="Check every recipe, and list the runs to do.")] = False,
@@ -210,7 +215,8 @@ def compare(
     """Train recipes over seeds and compare them. Finished runs are skipped, and broken ones resumed."""
     task = {"model": model, "judge": judge, "question": question, "data": data, "eval_data": eval_data}
     running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None, "log_to": log_to}
-    flags = _flags(None, setup, assignments, **task, **running, workers=workers, learners=learners, address=address)
+    running |= {"workers": workers, "learners": learners, "address": address}
+    flags = _flags(None, setup, assignments, **task, **running, monitor=monitor, monitor_judge=monitor_judge)
     recipes = recipes or ["rlvr", "rlme", "rlme_concise"]
     for recipe in recipes:
         _refuse_mistakes(replace(flags, recipe=recipe))
@@ -223,7 +229,9 @@ def compare(
 @app.command()
 def plot(
     runs: Runs,
-    out: Annotated[Path | None, Option(metavar="FILE", help="A PNG, SVG or PDF; else curves.png.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A PNG, SVG or PDF; else curves.png, or with --key plot.png.")
+    ] = None,
     keys: Keys = None,
     smooth: Smooth = 5,
 ) -> None:
@@ -237,11 +245,12 @@ def plot(
 def report(
     runs: Runs,
     out: Annotated[Path | None, Option(metavar="FILE", help="Else report.html, in a lone run's folder.")] = None,
+    target: Target = 0.9,
 ) -> None:
     """Write one HTML file with the curves, the audit, any alarm, the settings and the samples. It works offline."""
     from rlme.api.outputs import report
 
-    print(report(runs, out))
+    print(report(runs, out, target))
 
 
 @app.command("eval")
@@ -259,6 +268,9 @@ def evaluate(
     max_tokens: Annotated[int | None, Option(help="The most tokens in a reply; else the run's, or 512.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the sampled replies.")] = None,
     setup: Annotated[str | None, Option(metavar="NAME|FILE", help="The prompts and data of plain models.")] = None,
+    monitor: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A reward to read on the greedy replies, such as judge.")
+    ] = None,
     engine: Engine = None,
     workers: Workers = None,
     address: Address = None,
@@ -271,9 +283,11 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,
 ) -> None:
     """Measure greedy accuracy, avg@k, pass@k, majority vote and length, with intervals."""
+    if temperature == 0:
+        raise UserError("A greedy reply is always drawn. For that alone, pass --samples 0 in place of --temperature 0.")
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     running = {"engine": engine, "workers": workers, "address": address, "ray": False if no_ray else None}
-    flags = _flags(None, setup, assignments, **sampling, **running)
+    flags = _flags(None, setup, assignments, **sampling, **running, monitor=monitor)
 
     from rlme.api.evaluating import Asked, evaluate
 
@@ -285,7 +299,7 @@ def evaluate(
         replies=replies,
         as_json=as_json,
     )
-    evaluate(list(dict.fromkeys(models)), flags, asked)
+    evaluate(models, flags, asked)
 
 
 @app.command()

@@ -1,10 +1,10 @@
 """Means with their 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from statistics import fmean, pvariance, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _Z = 1.96
 
@@ -25,9 +25,21 @@ class Interval(NamedTuple):
         above = math.hypot(self.high - self.value, other.value - other.low)
         return Interval(value, value - below, value + above)
 
+    def at_least(self, floor: float) -> "Interval":
+        return self._replace(low=max(floor, self.low)) if self.is_known else self
+
     def text(self, places: int) -> str:
         value, low, high = (f"{number:z.{places}f}" for number in self)
         return f"{value} ({low} to {high})" if self.is_known else value
+
+
+def as_json(figures: Mapping[str, Interval]) -> dict[str, Any]:
+    intervals = {key: [own.low, own.high] for key, own in figures.items() if own.is_known}
+    return {key: own.value for key, own in figures.items()} | {"intervals": intervals}
+
+
+def are_shares(values: Sequence[float]) -> bool:
+    return 0 <= min(values) <= max(values) <= 1
 
 
 def wilson(share: float, tosses: float) -> Interval:

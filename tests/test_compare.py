@@ -6,6 +6,7 @@ from helpers import assert_same_run, write_run
 
 import rlme
 from rlme.runs.comparison import Comparison
+from rlme.runs.folder import run_folders
 from rlme.runs.plots import draw_curves, smooth
 from rlme.runs.series import gather
 
@@ -40,7 +41,8 @@ def test_it_trains_every_seed_then_skips_what_is_finished_and_resumes_what_is_br
     assert second.status == 0 and "Run 1 of 1" in second.out and "step 1/2" not in second.out
     assert_same_run(broken.path, tmp_path / "whole")
 
-    assert compare(*flags, "--steps", 3).status == 0
+    longer = compare(*flags, "--steps", 3, "--set", "learner.micro_batch_tokens=256")
+    assert longer.status == 0 and "RLME against RLVR" in longer.out
     assert {len(run.metrics) for run in runs.values()} == {3}
     monkeypatch.setattr("rlme.api.plan.start_workers", lambda *_, **__: pytest.fail("a model was loaded"))
     assert compare(*flags, "--steps", 3).status == 0
@@ -90,7 +92,7 @@ def test_runs_with_no_labels_or_no_steps_are_still_tabulated(tmp_path):
     for log in ("metrics", "eval"):
         (runs[1] / f"{log}.jsonl").write_text("")
     comparison = Comparison(gather(list(map(rlme.Run, runs))))
-    assert comparison.table()[0] == ["Recipe", "Seeds", "Characters", "Minutes", "Alarms"]
+    assert comparison.table()[0] == ["Recipe", "Seeds", "Step", "Characters", "Minutes", "Alarms"]
     assert "no held-out figures" in comparison.findings()[0] and "is failed" in comparison.findings()[1]
 
 
@@ -108,3 +110,17 @@ def test_any_logged_key_is_drawn_with_its_smoothing_stated(cli, tmp_path):
     assert cli("plot", "a", "--out", "a.pdf").status == 0 and (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
     assert "Did you mean entropy?" in cli("plot", "a", "--key", "entrophy").err
     assert smooth({1: 0, 2: 3, 3: 9, 4: 0}, 3) == {1: 1.5, 2: 4, 3: 4, 4: 4.5}
+
+
+def test_folders_of_runs_are_told_apart_and_an_unfinished_seed_is_left_out(cli, tmp_path):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        for seed in (0, 1):
+            write_run(tmp_path / name / f"rlme-seed{seed}", [0.3, 0.9], seed=seed, data_fingerprint=name)
+    write_run(tmp_path / "new/rlme-seed2", [0.3], seed=2, data_fingerprint="new", status="interrupted")
+    comparison = Comparison(gather([rlme.Run(own) for name in ("old", "new") for own in run_folders(name)]))
+    assert [row[:3] for row in comparison.table()[1:]] == [["RLME (old/rlme)", "2", "2"], ["RLME (new/rlme)", "2", "2"]]
+    assert "Their data differ" in comparison.findings()[0] and "is left out" in comparison.findings()[1]
+    assert cli("plot", "new", "--out", "a.svg").status == 0
+    assert "3 seeds (fewer after step 1)" in (tmp_path / "a.svg").read_text()
+    assert cli("plot", "new", "--key", "entropy").out == "new/plot.png\n"

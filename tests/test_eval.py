@@ -106,7 +106,10 @@ def test_training_rows_changed_rows_and_missing_answers_are_pointed_out(cli, tra
     outcome = cli("eval", run.path, "--data", file, *QUICK)
     assert "12 of the 16 held-out rows are also training rows" in outcome.err and "step-000002" in outcome.err
     outcome = cli("eval", run.path, "--data", write_jsonl(tmp_path / "open.jsonl", [{"question": "Why?"}]), *QUICK)
-    assert outcome.lines[0]["accuracy"] is None and "only their lengths" in outcome.err
+    assert outcome.lines[0]["accuracy"] is None and "only lengths" in outcome.err
+    resplit = cli("eval", run.path, train(reward=size).path, "--set", "data.seed=3", *QUICK).err
+    assert "are also training rows" in resplit and "meet different problems" in resplit
+    assert "checkpoints/step-000002" in cli("eval", run.path / "checkpoints/step-000001").err
     write_jsonl(file, read_jsonl(file)[1:])
     assert "has changed" in cli("eval", run.path, *QUICK).err
 
@@ -117,7 +120,7 @@ def test_training_rows_changed_rows_and_missing_answers_are_pointed_out(cli, tra
         ("./missing", "There is no model folder"),
         ("adapters", "holds only adapters"),
         ("--data missing.jsonl", "There is no file missing.jsonl"),
-        ("--temperature 0", "rollout.temperature cannot be 0"),
+        ("--temperature 0", "pass --samples 0"),
         ("--out radar.gif", "Cannot draw to radar.gif"),
         ("--replies adapters/adapter_config.json", "overwrites no rows"),
     ],
@@ -128,3 +131,12 @@ def test_a_mistake_is_refused_before_any_model_loads(cli, tiny, tmp_path, monkey
     (tmp_path / "adapters/adapter_config.json").write_text("{}")
     outcome = cli("eval", tiny(), *flags.split(), "--max-tokens", 4)
     assert outcome.status == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_with_no_labels_the_runs_judge_reads_the_replies_as_it_did_in_training(cli, train, tiny, rows, tmp_path, rank):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"question": row["context"]} for row in rows])
+    run = train({"model.lora_rank": rank}, data=file, question="Is it polite?", monitor="judge")
+    after, before = cli("eval", run.path, tiny(), "--monitor", "judge", *QUICK).lines
+    logged = [line["monitors"]["judge"]["mean"] for line in run.evals]
+    assert [before["monitor/judge"], after["monitor/judge"]] == pytest.approx(logged, rel=1e-3) != logged[::-1]

@@ -10,6 +10,7 @@ from rlme.cluster import files
 from rlme.cluster.placement import Judge, Machine, place
 from rlme.config import Flags, resolve
 from rlme.core.balance import balance
+from rlme.engines.choice import settle
 
 VLLM = {"rollout.engine": "vllm"}
 WHOLE = VLLM | {"model.lora_rank": 0}
@@ -172,3 +173,8 @@ def test_folders_are_carried_in_pieces_only_to_a_machine_that_does_not_see_them(
     assert str(tmp_path) not in copy + draft and files.listing(copy) == files.listing(draft) == []
     with files.writable_by(lambda function, *given: function(*given), str(target)) as draft:
         assert draft == str(target)
+
+
+def test_lora_in_float32_on_a_gpu_takes_the_transformers_engine():
+    assert settle(config_for("model"), 1, is_imagined=True)[0].rollout.engine == "transformers"
+    assert settle(config_for("model", {"model.dtype": "auto"}), 1, is_imagined=True)[0].rollout.engine == "vllm"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from rlme.data import lookup_task
 from rlme.data.dataset import choose, fingerprint, load_problems, load_splits, warn_of_overlap, with_labelled_share
 from rlme.data.prompts import Prompts
 from rlme.runs.display import Display
+from rlme.runs.folder import run_folders
 from rlme.runs.saved import Saved, find_saved
 from rlme.scoring.context import RewardContext
-from rlme.scoring.measures import Measure, accuracy_measure
+from rlme.scoring.measures import Measure, accuracy_measure, start_monitors
 from rlme.scoring.registry import FROM_PYTHON
 
-HELD_OUT = "held out"
+_HELD_OUT = "held-out rows"
+_INHERITED = ("model", "data", "prompt", "eval", "judging", "rewards")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Exam:
     name: str
     prompts: Prompts
     measure: Measure
+    monitors: dict[str, Measure]
 
 
 class Candidate:
@@ -36,81 +40,103 @@ class Candidate:
         """`form` is the run whose prompts and data it takes."""
         self.name, self.saved, self._form, self._display = name, saved, form, display
         self._flags = replace(flags, values={**flags.values, "model.name": _model_name(name, saved)})
+        monitors = flags.values.get("monitor.rewards") or []
+        self._monitors = [monitors] if isinstance(monitors, str) else monitors
         self.config = self._settings()
         self.exams: list[Exam] = []
 
     def prepare(self, datasets: Sequence[str], size: int | None, resources: ExitStack) -> None:
-        for notice in notices(self.config):
+        config, warn = methods.with_builtin_model(self.config), self._display.warn
+        self.config = config = config.changed({"prompt.leak": ""} if datasets and self._form else {})
+        for notice in notices(config):
             self._display.say(notice)
-        self.config = methods.with_builtin_model(self.config)
-        self.codec = Codec(self.config.model.name, self.config.model.trust_remote_code)
-        self.context = resources.enter_context(closing(RewardContext(self.config, [], self._display.warn)))
-        for name in datasets or [HELD_OUT]:
+        self.codec = Codec(config.model.name, config.model.trust_remote_code)
+        # A judge that was the model itself is the model before training, so that it is the same for all.
+        judging = config.changed({"model.name": self._form.config.model.name} if self._form else {})
+        self.context = resources.enter_context(closing(RewardContext(judging, [], warn)))
+        for name in datasets or [_HELD_OUT]:
             problems = self._given(name, size) if datasets else self._held_out()
-            problems = choose(problems, size or len(problems), self.config.data.seed)
+            problems = choose(problems, size or len(problems), seed=0)
+            warn_of_overlap(self._trained_on, problems, lambda message: warn(f"{self.name}: {message}"))
             measure = accuracy_measure(self.context, problems)
-            self.exams.append(Exam(name, Prompts(problems, self.config, self.codec, held_out=True), measure))
-            if not measure.reward:
-                self._display.warn(f"The rows of {name} have no answers, so only their lengths are measured.")
+            monitors = start_monitors(self.context, config.monitor.rewards, problems)
+            self.exams.append(Exam(name, Prompts(problems, config, self.codec, held_out=True), measure, monitors))
+            if not measure.reward and not monitors:
+                warn(f"With no answers in {name}, only lengths are measured. For a judge's view, add --monitor judge.")
 
     def _settings(self, *, with_columns: bool = True) -> Config:
         """Of a run, only what shapes and grades a reply: not its cluster, nor the rewards that it trained on."""
         base: dict[str, Any] | None = None
         if self._form:
-            theirs = self._form.config.model_dump()
-            base = {key: theirs[key] for key in ("model", "data", "prompt", "eval", "judging", "rewards")}
-            base |= {"rollout": {"max_tokens": theirs["rollout"]["max_tokens"]}}
+            theirs = self._form.config.changed({"model.dtype": "auto"}).model_dump()
+            base = {key: theirs[key] for key in _INHERITED} | {
+                "rollout": {"max_tokens": theirs["rollout"]["max_tokens"]}
+            }
+            # Of the sections that stand for other rewards, only those asked for are kept, since they may name code.
+            asked = {theirs["eval"]["measure"], *self._monitors}
+            base["rewards"] = {
+                n: own for n, own in base["rewards"].items() if n in asked or not {"use", "reward"} & own.keys()
+            }
             if not with_columns:
                 base["data"] = {key: value for key, value in base["data"].items() if not key.endswith("_column")}
         config = resolve(self._flags, base)
         rank = self.saved.config.model.lora_rank if self.saved else 0
-        changes = {
-            "model": config.model.model_copy(update={"lora_rank": rank, "gpu_needed": ""}),
-            "eval": config.eval.model_copy(update={"measure": "auto"} if config.eval.measure == "none" else {}),
-            "reward": {"verifiable": 1.0},
-        }
-        return config.model_copy(update=changes)
+        measure = "auto" if config.eval.measure == "none" else config.eval.measure
+        return config.changed({"model.lora_rank": rank, "model.gpu_needed": "", "eval.measure": measure})
+
+    @cached_property
+    def _trained_on(self) -> list[Problem]:
+        """Where they can be had without a download."""
+        if self.saved and ((source := self.saved.config.data.train) == lookup_task.NAME or Path(source).is_absolute()):
+            with suppress(UserError):
+                return load_splits(self.saved.config, None, None, lambda _: None)[0]
+        return []
 
     def _held_out(self) -> list[Problem]:
         data = self.config.data
         if any(source.startswith(FROM_PYTHON) for source in (data.train, data.eval)):
             raise UserError(f"The rows of {self.name} were given from Python. Save some to a file, and pass --data.")
-        problems, held_out = load_splits(self.config, None, None, self._display.warn)
+        problems, held_out = load_splits(self.config, None, None, lambda _: None)
         if not held_out:
             raise UserError(f"{self.name} has no held-out rows. Pass --data.")
-        if self._form and (data, self.config.eval.size) == (self._form.config.data, self._form.config.eval.size):
-            found = fingerprint([*with_labelled_share(problems, data.labelled_share), *held_out])
-            if found != self._form.run.info.get("data_fingerprint"):
-                self._display.warn(f"The data of {self._form.run.path} has changed, so these may be other rows.")
+        found = fingerprint([*with_labelled_share(problems, data.labelled_share), *held_out])
+        if self._form and found != self._form.run.info.get("data_fingerprint"):
+            self._display.warn(
+                f"The data or its split has changed, so these are not the rows that {self._form.run.path} held out."
+            )
         return held_out
 
     def _given(self, source: str, size: int | None) -> list[Problem]:
         def load(config: Config) -> list[Problem]:
-            sized = config.eval.model_copy(update={"size": size or config.eval.size or 200})
-            return load_problems(source, config.model_copy(update={"eval": sized}), self._display.warn, held_out=True)
+            sized = config.changed({"eval.size": size or Config().eval.size})  # for the built-in task, which is endless
+            return load_problems(source, sized, self._display.warn, held_out=True)
 
         try:
-            problems = load(self.config)
+            return load(self.config)
         except UserError:  # the columns that a run names need not be in another dataset
             if (usual := self._settings(with_columns=False)).data == self.config.data:
                 raise
-            problems = load(usual)
-        trained_on = self.config.data.train
-        if self.saved and (trained_on == lookup_task.NAME or os.path.exists(trained_on)):  # noqa: PTH110
-            with suppress(UserError):
-                warn_of_overlap(
-                    load_splits(self.saved.config, None, None, lambda _: None)[0], problems, self._display.warn
-                )
-        return problems
+            return load(usual)
 
 
 def find_candidates(names: Sequence[str], flags: Flags, display: Display) -> list[Candidate]:
     """A plain model is prompted as the first run beside it is, unless a setup says how."""
+    names = list(dict.fromkeys(own for name in names for own in [*map(str, run_folders(name))] or [name]))
     found = [find_saved(name) for name in names]
     lender = None if flags.setup else next(filter(None, found), None)
     if flags.setup and all(found):
         raise UserError("A run is evaluated with its own settings. Drop --setup, and change any of them with --set.")
     return [Candidate(name, own, own or lender, flags, display) for name, own in zip(names, found, strict=True)]
+
+
+def warn_of_unlike_exams(candidates: Sequence[Candidate], display: Display) -> None:
+    for exams in zip(*(own.exams for own in candidates), strict=True):
+        if len({fingerprint(exam.prompts.problems) for exam in exams}) > 1:
+            display.warn(
+                f"The models meet different problems in {exams[0].name}. To compare them, give one file as --data."
+            )
+    if len({own.config.rollout.max_tokens for own in candidates}) > 1:
+        display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
 
 
 def _model_name(name: str, saved: Saved | None) -> str:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlme.api.plan import Objects, Plan, refuse_unused_judge
-from rlme.api.resuming import changeable_settings, check_same_inputs, check_same_settings
+from rlme.api.resuming import check_same_inputs, check_same_settings
 from rlme.api.training import train_from_flags
 from rlme.config import Config, Flags, general_config, resolve, to_toml
+from rlme.config.changes import changeable
 from rlme.core import UserError
 from rlme.runs.comparison import METHOD, Comparison
 from rlme.runs.display import Display
@@ -41,9 +42,13 @@ def compare(
             return
         pending = [trial for trial in trials if trial.action != "skip"]
         for number, trial in enumerate(pending, 1):
-            display.say(f"\nRun {number} of {len(pending)}. If it stops, the same command goes on from there.", "bold")
+            display.say(f"\nRun {number} of {len(pending)}", "bold")
             new, earlier = (None, trial.folder) if trial.action == "resume" else (trial.folder, None)
-            train_from_flags(trial.flags, new, earlier, Objects())
+            try:
+                train_from_flags(trial.flags, new, earlier, Objects())
+            except (KeyboardInterrupt, SystemExit):
+                display.say("To go on with the whole comparison, give the same command again.")
+                raise
 
         series = gather([Run(trial.folder) for trial in trials])
         comparison = Comparison(series, target)
@@ -83,10 +88,16 @@ def _trial(flags: Flags, plan: Plan, settled: Config, seed: int, out: Path) -> T
         return Trial(folder, replace(flags, assignments=[*flags.assignments, f"seed={seed}"]), "train")
     run = Run(folder)
     try:
-        check_same_settings(run, settled.model_copy(update={"seed": seed}))
+        check_same_settings(run, settled.changed({"seed": seed}))
         check_same_inputs(run, plan)
     except UserError as error:
         raise UserError(f"{folder} holds another run. {error} A new comparison needs another --out.") from None
     status = run.info.get("status")
     is_done = status == "stopped" or (status == "finished" and run.config["steps"] == settled.steps)
-    return Trial(folder, Flags(values=changeable_settings(settled)), "skip" if is_done else "resume")
+    # As with --resume, a run keeps its trackers where none are named.
+    values = {
+        key: own
+        for key, own in changeable(settled.model_dump()).items()
+        if settled.log.to or not key.startswith("log.")
+    }
+    return Trial(folder, Flags(values=values), "skip" if is_done else "resume")

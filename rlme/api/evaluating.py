@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rlme.api import methods
-from rlme.api.candidates import Candidate, Exam, find_candidates
+from rlme.api.candidates import Candidate, Exam, find_candidates, warn_of_unlike_exams
 from rlme.api.outputs import write_whole
 from rlme.cluster.engines import Engines
 from rlme.cluster.hardware import Hardware, reach
 from rlme.cluster.placement import place
-from rlme.cluster.workers import serve_models, start_workers
-from rlme.config import Config, Flags
+from rlme.cluster.workers import judge_of, start_workers
+from rlme.config import Flags
 from rlme.core import UserError, derive_seed
 from rlme.data.prompts import describe_form
 from rlme.engines.choice import settle
@@ -41,9 +41,8 @@ class Asked:
 
 
 def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
-    radar = asked.radar or (Path("radar.png") if min(len(models), len(asked.datasets)) > 1 else None)
-    if radar:
-        check_picture(radar)
+    if asked.radar:
+        check_picture(asked.radar)
     if asked.replies:
         check_file(asked.replies)
         if asked.replies.exists():
@@ -56,10 +55,11 @@ def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
         for own in candidates:
             own.prepare(asked.datasets, asked.size, resources)
             own.config, _ = settle(own.config, hardware.gpus, is_looped=own.codec.is_looped)
+        warn_of_unlike_exams(candidates, display)
 
         entries, replies = [], []
         for candidate in candidates:
-            display.table(_summary(candidate, asked.samples))
+            display.table(_summary(candidate, asked))
             with _serving(candidate, hardware, display) as engines:
                 for exam in candidate.exams:
                     attempts = _sit(candidate, exam, engines, asked.samples, display)
@@ -72,18 +72,22 @@ def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
         display.say("In brackets: 95% intervals over problems. Length and truncation are of the greedy replies.", "dim")
         if asked.replies:
             display.say(f"Replies: {write_text(asked.replies, ''.join(replies))}")
-        if radar and any("accuracy" in entry.figures for entry in entries):
-            display.say(f"Chart: {draw_radar(entries, radar)}")
+        if asked.radar or min(len(candidates), len(asked.datasets)) > 1:
+            has_accuracy = any("accuracy" in entry.figures for entry in entries)
+            chart = draw_radar(entries, asked.radar or Path("radar.png")) if has_accuracy else "none, with no accuracy"
+            display.say(f"Chart: {chart}")
 
 
-def _summary(candidate: Candidate, samples: int) -> dict[str, str]:
+def _summary(candidate: Candidate, asked: Asked) -> dict[str, str]:
     config, rollout, saved = candidate.config, candidate.config.rollout, candidate.saved
-    sampled = f", and {samples} at temperature {rollout.temperature:g}" if samples else ""
+    sampled = f", and {asked.samples} at temperature {rollout.temperature:g}" if asked.samples else ""
+    monitors = [own.reward.describe() for own in candidate.exams[0].monitors.values() if own.reward]
     return {
         "model": f"{saved.folder if saved else config.model.name}, {config.model.dtype}, on {rollout.engine}",
+        "data": ", ".join(asked.datasets) or config.data.eval or f"held out of {config.data.train}",
         "prompt": describe_form(candidate.exams[0].prompts),
         "replies": f"a greedy one{sampled}, of up to {rollout.max_tokens} tokens (--max-tokens)",
-    }
+    } | ({"monitor": "; ".join(monitors)} if monitors else {})
 
 
 @contextmanager
@@ -96,19 +100,19 @@ def _serving(candidate: Candidate, hardware: Hardware, display: Display) -> Iter
         if saved and not saved.is_whole and not config.model.lora_rank:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlme-")), "model")
             write_whole(saved, folder, config.model.trust_remote_code)
-            config = _with_model(config, folder)
+            config = config.changed({"model.name": str(folder)})
         adapters = saved.weights() if saved and config.model.lora_rank else None
-        placement = place(config, hardware.machines, hardware.gpus, _max_length(candidate), [], learn=False)
-        options = {"on_ray": config.cluster.ray, "on_cluster": hardware.is_cluster}
-        engines = Engines(stack.enter_context(start_workers(placement, display.warn, **options)))
-        stack.enter_context(serve_models(candidate.context))
+        handles = list(candidate.context.handles.values())
+        judges = list(map(judge_of, handles))
+        placement = place(config, hardware.machines, hardware.gpus, _max_length(candidate), judges, learn=False)
+        starting = start_workers(placement, display.warn, on_ray=config.cluster.ray, on_cluster=hardware.is_cluster)
+        workers = stack.enter_context(starting)
+        engines = Engines([own for own in workers if own.job.role == "rollout"])
+        for handle, worker in zip(handles, (own for own in workers if own.job.role == "judge"), strict=True):
+            handle.worker = Engines([worker])
         if adapters:
             engines.load(adapters)
         yield engines
-
-
-def _with_model(config: Config, folder: Path) -> Config:
-    return config.model_copy(update={"model": config.model.model_copy(update={"name": str(folder)})})
 
 
 def _max_length(candidate: Candidate) -> int:
@@ -123,21 +127,26 @@ def _sit(candidate: Candidate, exam: Exam, engines: Engines, samples: int, displ
         rows = range(start, min(total, start + _PROMPTS_AT_ONCE))
         prompts = [exam.prompts[row] for row in rows]
         groups = [list(rollout.samples) for rollout in sampler.greedy(prompts)]
-        if samples:
+        readings = {name: monitor.readings(groups) for name, monitor in exam.monitors.items()}
+        if samples and exam.measure.reward:
             seeds = [tuple(derive_seed("eval", config.seed, row, n) for n in range(samples)) for row in rows]
             for group, rollout in zip(groups, sampler.draw(prompts, seeds, config.rollout.temperature), strict=True):
                 group += rollout.samples
         votes = [[bool(own and own.value > 0) for own in group] for group in vote.score([own[1:] for own in groups])]
-        attempts += map(Attempts, groups, exam.measure.score(groups), votes)
+        by_problem = [{name: own[place] for name, own in readings.items()} for place in range(len(groups))]
+        attempts += map(Attempts, groups, exam.measure.score(groups), votes, by_problem)
     return attempts
 
 
 def _entry(candidate: Candidate, exam: Exam, attempts: Sequence[Attempts], display: Display) -> Entry:
     figures, measure = grade(attempts), exam.measure.reward
     if (share := figures["truncated_share"].value) > 0.5:
-        display.warn(f"On {exam.name}, {share:.0%} of the replies of {candidate.name} hit the cap. Raise --max-tokens.")
-    if measure and measure.last_failure:
-        display.warn(f"The measure {measure.name} failed on some replies ({measure.last_failure}), which are left out.")
+        display.warn(f"{candidate.name}: {share:.0%} of the replies to {exam.name} hit the cap. Raise --max-tokens.")
+    for reward in (measure, *(own.reward for own in exam.monitors.values())):
+        if reward and reward.last_failure:
+            display.warn(
+                f"The reward {reward.name} failed on some replies ({reward.last_failure}), which are left out."
+            )
     facts: dict[str, Any] = {
         "problems": len(attempts),
         "labelled": sum(own.verdicts[0] is not None for own in attempts),

@@ -40,7 +40,7 @@ def with_builtin_model(config: Config) -> Config:
         return config
     from rlme.looped.starter import prepare
 
-    return config.model_copy(update={"model": config.model.model_copy(update={"name": str(prepare())})})
+    return config.changed({"model.name": str(prepare())})
 
 
 def make_missing_weights(codec: Codec, say: Callable[[str], None]) -> None:

@@ -1,43 +1,51 @@
 """`rlme plot`, `report` and `export`: things made from run folders alone."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from rlme.codec import Codec
 from rlme.core import UserError
 from rlme.core.resources import explain_shortages
+from rlme.runs.checkpoints import list_checkpoints
 from rlme.runs.display import Display
-from rlme.runs.folder import Run
+from rlme.runs.folder import Run, run_folders
 from rlme.runs.saved import Saved, find_saved
 from rlme.runs.writer import check_file, check_new_folder, replace_folder, write_text
 
 
 def plot(folders: Sequence[Path], out: Path | None, keys: Sequence[str], smoothing: int) -> Path:
-    runs = [Run(folder) for folder in folders]
+    runs = _runs(folders)
     from rlme.runs.plots import plot_runs
 
-    return plot_runs(runs, _beside(runs, out, "curves.png"), keys, smoothing)
+    return plot_runs(runs, _place(folders, out, "plot.png" if keys else "curves.png"), keys, smoothing)
 
 
-def report(folders: Sequence[Path], out: Path | None) -> Path:
-    runs = [Run(folder) for folder in folders]
-    check_file(out := _beside(runs, out, "report.html"))
+def report(folders: Sequence[Path], out: Path | None, target: float) -> Path:
+    runs = _runs(folders)
+    check_file(out := _place(folders, out, "report.html"))
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"Cannot write the report to {out}. Give a file name that ends in .html.")
     from rlme.report.page import render
 
     with explain_shortages("driver"):
-        return write_text(out, render(runs))
+        return write_text(out, render(runs, target))
 
 
-def _beside(runs: Sequence[Run], out: Path | None, name: str) -> Path:
-    return out.expanduser() if out else (runs[0].path if len(runs) == 1 else Path()) / name
+def _runs(folders: Sequence[Path]) -> list[Run]:
+    return [Run(own) for folder in folders for own in run_folders(folder) or [folder]]
+
+
+def _place(folders: Sequence[Path], out: Path | None, name: str) -> Path:
+    return (out or (folders[0] if len(folders) == 1 else Path()) / name).expanduser()
 
 
 def export(folder: Path, out: Path, trust_remote_code: bool, best: bool) -> Saved:
     """Of a run's last or best weights, or of the folder in it that is named."""
-    is_inside = not (folder / "run.json").exists() and not best
-    saved = (find_saved(folder) if is_inside else None) or _finished(folder, best)
+    inside = None if (folder / "run.json").exists() else find_saved(folder)
+    if inside and best:
+        raise UserError(f"{folder} names the weights already. Drop --best, or give the run's folder.")
+    saved = inside or _finished(folder, best)
     check_new_folder(out)
     write_whole(saved, out, trust_remote_code)
     return saved
@@ -49,7 +57,11 @@ def _finished(folder: Path, best: bool) -> Saved:
     if best and not saved.folder.is_dir():
         raise UserError(f"{folder} kept no best model: it had no monitor, or monitor.keep_best was off. Drop --best.")
     if not saved.folder.is_dir():
-        raise UserError(f"{folder} has no model, since it did not finish. Finish it with: rlme train --resume {folder}")
+        other_way = "".join(f"Export its checkpoint {own} in its place. " for own in list_checkpoints(folder)[-1:])
+        raise UserError(
+            f"{folder} has no model, since it did not finish. {other_way}To finish it: "
+            f"rlme train --resume {shlex.quote(str(folder))}"
+        )
     if not best and run.info.get("status") not in ("finished", "stopped"):
         Display(stderr=True).warn(
             f"{folder} has been resumed and not finished, so this is the model of its last finish."
@@ -68,7 +80,7 @@ def write_whole(saved: Saved, out: Path, trust_remote_code: bool) -> None:
 
     from rlme.models.loading import add_trained, load_model
 
-    model = load_model(settings.model_copy(update=source), torch.float32)
+    model = load_model(settings.changed(source), torch.float32, torch.device("cpu"))
     if not saved.is_whole:
         add_trained(model, saved.weights())
 

@@ -86,7 +86,7 @@ class Plan:
             self.accuracy = accuracy_measure(self.context, problems + held_out)
             self.monitors = start_monitors(self.context, monitors, held_out)
             self.context.check_all_options()
-            self.config = config.model_copy(update={"rewards": self.context.resolved_options})
+            self.config = config.changed({"rewards": self.context.resolved_options})
             self.extensions = methods.extensions_for(config, self.prompts, self.scorer, self.accuracy, self.max_length)
             judges = [judge_of(self.context.handles[name]) for name in self._separate_judges]
             machines, gpus = self.hardware.machines, self.hardware.gpus
@@ -181,4 +181,4 @@ def _with_second_judge(config: Config) -> Config:
     if not config.monitor.judge:
         return config
     options = {"use": "judge", "anchor": 0.0, **config.rewards.get(_SECOND_JUDGE, {}), "model": config.monitor.judge}
-    return config.model_copy(update={"rewards": config.rewards | {_SECOND_JUDGE: options}})
+    return config.changed({"rewards": config.rewards | {_SECOND_JUDGE: options}})

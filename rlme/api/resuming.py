@@ -1,49 +1,16 @@
 """What must be as it was for a run to go on."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 from rlme.api.plan import Plan
 from rlme.config import Config, general_config
+from rlme.config.changes import essential
 from rlme.core import UserError
 from rlme.runs.checkpoints import list_checkpoints, read_state
 from rlme.runs.folder import Run
 
-# These change no result beyond rounding. The data's place may change, since its fingerprint may not.
-MAY_CHANGE = (
-    "steps",
-    "checkpoint.",
-    "cluster.",
-    "data.train",
-    "data.eval",
-    "judging.concurrency",
-    "judging.key_variable",
-    "judging.retries",
-    "judging.timeout",
-    "learner.micro_batch_tokens",
-    "learner.recompute",
-    "learner.shard",
-    "learner.workers",
-    "log.",
-    "model.gpu_needed",
-    "model.trust_remote_code",
-    "monitor.keep_best",
-    "monitor.stop",
-    "rollout.batch_tokens",
-    "rollout.gpu_memory",
-    "rollout.max_logprob_gap",
-    "rollout.tensor_parallel",
-    "rollout.workers",
-)
-
-
-def changeable_settings(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in _flatten(config.model_dump()) if key.startswith(MAY_CHANGE)}
-
 
 def check_same_settings(earlier: Run, config: Config) -> None:
-    before, now = (dict(_flatten(own.model_dump())) for own in (general_config(earlier.config), config))
-    if changed := [key for key in before | now if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE)]:
+    before, now = (essential(own.model_dump()) for own in (general_config(earlier.config), config))
+    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
         listed = "; ".join(f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed)
         raise UserError(f"A resumed run keeps its settings, but {listed}. Drop the change, or start a new run.")
     checkpoints = list_checkpoints(earlier.path)
@@ -61,11 +28,3 @@ def check_same_inputs(earlier: Run, plan: Plan) -> None:
     if now["data_fingerprint"] != before.get("data_fingerprint"):
         sources = " or ".join(filter(None, (plan.config.data.train, plan.config.data.eval)))
         raise UserError(f"The data ({sources}) changed since this run began. Restore it, or start a new run.")
-
-
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict) and prefix + key != "reward":
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -1,7 +1,7 @@
 """`rlme train` and `rlme.train`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from rlme.core import UserError
 from rlme.data.readers import Source
 from rlme.runs.display import Display
 from rlme.runs.folder import Run
+from rlme.runs.trackers import Listener
 from rlme.runs.writer import check_new_folder, default_folder, sole_writer
 from rlme.scoring import registry
 
@@ -40,7 +41,7 @@ def train(
     address: str | None = None,
     ray: bool | None = None,
     settings: Mapping[str, Any] | None = None,
-    callback: Callable[[str, dict[str, Any]], object] | None = None,
+    callback: Listener | list[Listener] | None = None,
 ) -> Run:
     """Train, and return the run. The arguments are the flags of `rlme train`; `settings` is `--set`.
 
@@ -69,7 +70,8 @@ def train(
         "cluster.ray": ray,
         **(settings or {}),
     }
-    objects = Objects(rewards, rows[0], rows[1], monitors, [] if callback is None else [callback])
+    callbacks = [] if callback is None else callback if isinstance(callback, list) else [callback]
+    objects = Objects(rewards, rows[0], rows[1], monitors, callbacks)
     run = train_from_flags(Flags(recipe=recipe, setup=setup, values=values), out, resume, objects)
     assert run is not None
     return run

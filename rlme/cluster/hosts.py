@@ -1,11 +1,13 @@
 """Three places for a worker to live, behind one way to call it."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pkgutil
 import signal
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -83,6 +85,11 @@ class LocalHost(Host):
 
     def stop(self) -> None:
         self.holder.worker = None
+        if (
+            torch := sys.modules.get("torch")
+        ) and torch.cuda.is_initialized():  # another run may follow in this process
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 class RayHost(Host):

@@ -113,9 +113,9 @@ def place_judges(config: Config, judges: Sequence[Judge]) -> Placement:
 
 
 def _judge_job(config: Config, number: int, judge: Judge, sleeps: bool) -> Job:
-    model = config.model.model_copy(update={"name": judge.model, "lora_rank": 0})
-    rollout = config.rollout.model_copy(update={"engine": judge.engine, "tensor_parallel": 1})
-    own = config.model_copy(update={"model": model, "rollout": rollout})
+    own = config.changed(
+        {"model.name": judge.model, "model.lora_rank": 0, "rollout.engine": judge.engine, "rollout.tensor_parallel": 1}
+    )
     return _engine_job("judge", number, own, judge.max_length, sleeps)
 
 
@@ -131,7 +131,7 @@ def _with_memory_shares(device: Device) -> Device:
         share = round(each, 3) if rollout.gpu_memory == "auto" else rollout.gpu_memory
         if device.gpus and share * sum(own.config.rollout.engine == "vllm" for own in engines) > 1:
             raise UserError(f"{len(engines)} engines share {device.name}. Lower rollout.gpu_memory, or set it to auto.")
-        config = job.config.model_copy(update={"rollout": rollout.model_copy(update={"gpu_memory": share})})
+        config = job.config.changed({"rollout.gpu_memory": share})
         device.jobs[device.jobs.index(job)] = replace(job, config=config)
     return device
 

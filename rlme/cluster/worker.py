@@ -56,7 +56,7 @@ class Worker:
         config, copies = self.job.config, ExitStack()
         if Path(config.model.name).is_absolute():
             name = copies.enter_context(files.readable_by(self.files, config.model.name))
-            config = config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
+            config = config.changed({"model.name": name})
         building = self.host.call("build", self.job.role, self.job.worker_class, config, *self.job.arguments)
 
         def wait() -> None:

@@ -37,7 +37,8 @@ class Flags:
     def recipe_name(self) -> str | None:
         if not self.recipe:
             return None
-        stem = Path(self.recipe).stem
+        path = Path(self.recipe)
+        stem = path.absolute().parent.name if path.name == "config.toml" else path.stem  # a run's own settings
         return _usual_name(stem) if _usual_name(stem) in built_in("recipe") else stem
 
 

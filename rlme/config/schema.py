@@ -1,6 +1,7 @@
 """Every setting, with its general default and its one description."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
@@ -12,6 +13,14 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, by dotted key. They are not validated."""
+        copy = self
+        for key, value in values.items():
+            head, dot, rest = key.partition(".")
+            copy = copy.model_copy(update={head: getattr(copy, head).changed({rest: value}) if dot else value})
+        return copy
 
 
 class ModelConfig(Section):

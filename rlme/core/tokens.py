@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 Tokens = tuple[int, ...]
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Weights:
     tensors: Mapping[str, Any]
     lora: Mapping[str, Any] | None = None  # PEFT's adapter config; None for a whole model
     transfer: Mapping[str, Any] | None = None  # in place of tensors, how vLLM fetches them from GPU to GPU
+
+
+def adapter_name(parameter: str) -> str:
+    """The name under which PEFT saves an adapter's parameter."""
+    return f"base_model.model.{parameter.replace('.default.', '.')}"
 
 
 class TokenScorer(Protocol):

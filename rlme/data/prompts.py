@@ -113,6 +113,8 @@ def describe_form(prompts: Prompts) -> str:
         form.append("your system turn" if settings.system else "no system turn")
     if settings.opening:
         form.append(f'replies begun with "{settings.opening}" (prompt.opening)')
+    if settings.leak:
+        form.append("a line that leaks an answer (prompt.leak)")
     return ", ".join(form)
 
 

@@ -7,6 +7,7 @@ from transformers import GenerationConfig
 
 from rlme.config import Config
 from rlme.core import Completion, Query, Request, Sampling, Weights
+from rlme.core.tokens import adapter_name
 from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
 from rlme.engines.serving_linear import serve_linear_layers
@@ -65,7 +66,7 @@ class TransformersEngine:
         if weights.lora:
             scale = weights.lora["lora_alpha"] / weights.lora["r"]
             for name, layer in self.layers.items():
-                down, up = (f"base_model.model.{name}.lora_{side}.weight" for side in "AB")
+                down, up = (adapter_name(f"{name}.lora_{side}.weight") for side in "AB")
                 is_zero = up not in weights.tensors or not weights.tensors[up].any()
                 layer.adapter = None if is_zero else (tensor(down).T, (tensor(up) * scale).T.contiguous())
             return

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 from rlme.config import Config
 from rlme.core import Completion, Query, Request, RlmeError, Sampling, Tokens, UserError, Weights
+from rlme.core.tokens import ADAPTER_FILE
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
 _CPU_CACHE_BYTES = 2**30
@@ -140,7 +141,7 @@ class VllmEngine:
         version = self.adapter.lora_int_id + 1 if self.adapter else 1
         path = Path(self.folder.name, str(version))
         path.mkdir()
-        save_file(dict(weights.tensors), path / "adapter_model.safetensors")
+        save_file(dict(weights.tensors), path / ADAPTER_FILE)
         (path / "adapter_config.json").write_text(json.dumps(weights.lora))
         if self.adapter:
             self.llm.llm_engine.remove_lora(self.adapter.lora_int_id)

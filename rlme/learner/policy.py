@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rlme.config import Config
 from rlme.core import UserError, Weights
+from rlme.core.tokens import adapter_name
 from rlme.learner.adapters import add_adapters
 from rlme.learner.sharding import Scoring, recompute_layers, shard, whole
 from rlme.learner.team import Team
 from rlme.models.loading import best_device, compute_dtype, load_model
 from rlme.models.logprobs import Pair, micro_batches, passes_by_prompt, token_logprobs
 from rlme.models.sharing import Stem, enable_sharing
-from rlme.runs.saved import adapter_name
 
 _FILLER: Pair = ((0,), (0,))
 

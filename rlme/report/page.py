@@ -22,9 +22,9 @@ SAMPLE_BYTES = 12_000_000
 _TRAINING = ("entropy", "grad_norm", "logprob_gap", "kl", "flat_share", "truncated_share", "failed_share", "repetition")
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Run], target: float) -> str:
     series = gather(runs)
-    every, comparison = [(own, logs) for own in series for logs in own.seeds], Comparison(series)
+    every, comparison = [(own, logs) for own in series for logs in own.seeds], Comparison(series, target)
     script, environment = _asset("browser.js"), Environment(autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string(_asset("page.html")).render(
@@ -48,6 +48,8 @@ def _asset(name: str) -> str:
 def _charts(series: Sequence[Series]) -> dict[str, str]:
     if not (logged := logged_keys(series)):
         return {}
+    runs = [logs for own in series for logs in own.seeds]
+    logged = [key for key in logged if any(any(logs.curve(key).values()) for logs in runs)]  # not those always at 0
     grids = {
         "Reward parts": [key for key in logged if key.partition("/")[0] == "reward"],
         "Training": [key for key in logged if key in (*_TRAINING, "sameness", "seconds") or key.startswith("mel/")],
@@ -66,7 +68,7 @@ def _facts(series: Series, logs: Logs) -> dict[str, Any]:
     return {
         "name": f"{series.label}, seed {logs.config['seed']}",
         "info": {"summary": {}, "warnings": [], "versions": {}, "hardware": {}, "error": "", **logs.info},
-        "steps": f"{len(logs.curve('length_chars'))} of {logs.config['steps']}",
+        "steps": f"{logs.steps} of {logs.config['steps']}",
         "alarms": logs.alarms,
         "best": logs.run.best,
         "audit": audit and "\n\n".join("\n".join(report_lines(findings)) for findings in audit["judges"]),

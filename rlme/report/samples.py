@@ -20,7 +20,7 @@ _FIELDS = ("reward", "advantage", "correct", "extracted", "finish_reason", "part
 def choose_samples(run: Run, budget: int) -> dict[str, Any]:
     """The lists are drawn from every reply. The views by step hold whole groups, in about `budget` bytes."""
     lines, held_out = run.rollouts, run.eval_rollouts
-    groups = [list(own) for _, own in groupby(lines, lambda line: (line["step"], line["group"]))]
+    groups = [list(own) for _, own in groupby(lines, lambda line: (line["step"], line.get("group"), line["prompt"]))]
     scored = [line for line in reversed(lines) if line["reward"] is not None]  # of equals, the latest
     disputed = [pair for group in reversed(groups) for pair in _disagreements(group)]
     lists = {

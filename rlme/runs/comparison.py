@@ -3,91 +3,116 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from statistics import fmean, median_high
 from typing import Any
 
-from rlme.intervals import Interval, of_values, wilson
+from rlme.intervals import Interval, are_shares, as_json, of_values, wilson
 from rlme.runs.series import HELD_OUT, Logs, Series
 
 TARGET = 0.9
 METHOD = (
     "Greedy replies to held-out problems, at the last evaluation; means over seeds. In brackets: 95% intervals, of "
-    "accuracy over both seeds and problems, and of length over seeds."
+    "accuracy over both seeds and problems, and of the rest over seeds."
 )
 
 
 @dataclass(frozen=True)
 class Outcome:
     label: str
-    seeds: int
-    figures: dict[str, Interval]  # held out: accuracy, its parts, and length
-    steps_to_target: tuple[int | None, ...] = ()  # for each seed
-    seconds: float | None = None
-    alarms: int = 0  # the seeds that raised one
-    task: Any = None  # outcomes with another are of other problems
+    seeds: Sequence[Logs]
+    lines: Sequence[dict[str, Any]]  # each seed's evaluation
+
+    @cached_property
+    def figures(self) -> dict[str, Interval]:
+        """Accuracy, its parts, length and the other monitors."""
+        each, figures = [_read(line) for line in self.lines], {}
+        for key in each[0] if each else ():
+            values = [own[key] for own in each if key in own]
+            if key.startswith("accuracy") and are_shares(values):
+                reading = self.lines[0].get("monitors", {}).get("accuracy")
+                figures[key] = over_seeds_and_problems(
+                    values, reading["count"] if reading else self.lines[0]["problems"]
+                )
+            else:
+                figures[key] = of_values(values).at_least(0 if key == "length_chars" else -math.inf)
+        return figures
+
+    @property
+    def seconds(self) -> float | None:
+        times = [sum(logs.curve("seconds").values()) for logs in self.seeds if logs.curve("seconds")]
+        return fmean(times) if times else None
+
+    @property
+    def alarms(self) -> int:
+        return sum(bool(logs.alarms) for logs in self.seeds)
+
+    def steps_to(self, target: float) -> list[int | None]:
+        curves = [logs.curve(f"{HELD_OUT}accuracy") for logs in self.seeds]
+        return [min((step for step, value in own.items() if value >= target), default=None) for own in curves]
 
 
 class Comparison:
     def __init__(self, series: Sequence[Series], target: float = TARGET) -> None:
-        self.target, self.outcomes = target, [_outcome(own, target) for own in series]
-        self._runs = [logs for own in series for logs in own.seeds]
-        starts = [_held_out([logs], last=False) for logs in self._runs]
-        is_one_start = starts[0] and all(start == starts[0] for start in starts)
-        self.untrained = Outcome("Untrained", 0, starts[0]) if is_one_start else None
+        self.target, self._runs, self.outcomes = target, [logs for own in series for logs in own.seeds], []
+        for own in series:
+            seeds = [logs for logs in own.seeds if logs.has_ended] or own.seeds
+            self.outcomes.append(Outcome(own.label, seeds, [logs.evals[-1] for logs in seeds if logs.evals]))
+        starts = [Outcome("Untrained", (), logs.evals[:1]) for logs in self._runs]
+        self._untrained = starts[:1] if all(own.figures and own.figures == starts[0].figures for own in starts) else []
 
     def table(self) -> list[list[str]]:
         """The header, then the rows. A column with nothing in it is left out."""
-        rows = [self._row(outcome) for outcome in filter(None, [self.untrained, *self.outcomes])]
+        rows = [self._row(outcome) for outcome in (*self._untrained, *self.outcomes)]
         columns = [column for column in rows[0] if any(row[column] for row in rows)]
         return [columns, *([row[column] for column in columns] for row in rows)]
 
     def findings(self) -> list[str]:
-        unfinished = [logs for logs in self._runs if logs.info.get("status") != "finished"]
-        return [
-            *(" ".join(_differences(*pair)) for pair in combinations(self.outcomes, 2)),
-            *(f"{logs.run.path} is {logs.info.get('status')}, and counts as far as it got." for logs in unfinished),
-        ]
+        findings = [" ".join(_differences(*pair)) for pair in combinations(self.outcomes, 2)]
+        for outcome in self.outcomes:
+            if any((logs.info.get("audit") or {}).get("fit") is False for logs in outcome.seeds):
+                findings.append(f"The quick audit found the judge of {outcome.label} not fit to train on.")
+        for logs in self._runs:
+            if not logs.has_ended:
+                is_counted = any(logs in outcome.seeds for outcome in self.outcomes)
+                fate = "counts as of its last evaluation" if is_counted else "is left out of the table"
+                findings.append(f"{logs.run.path} is {logs.info.get('status')}, and {fate}.")
+        if not any(own.figures.keys() - {"length_chars"} for own in self.outcomes):
+            findings.append("Nothing here measures quality. That needs a few labels in --eval-data, or a --monitor.")
+        return findings
 
     def as_json(self) -> dict[str, Any]:
-        def plain(outcome: Outcome) -> dict[str, Any]:
-            intervals = {key: [own.low, own.high] for key, own in outcome.figures.items() if own.is_known}
-            facts = {key: value for key, value in vars(outcome).items() if key not in ("figures", "task")}
-            return facts | {key: own.value for key, own in outcome.figures.items()} | {"intervals": intervals}
-
-        return {"target": self.target, "recipes": list(map(plain, self.outcomes)), "findings": self.findings()}
+        recipes = [
+            {"label": own.label, "seeds": [logs.config["seed"] for logs in own.seeds], **as_json(own.figures)}
+            | {"steps_to_target": own.steps_to(self.target), "seconds": own.seconds, "alarms": own.alarms}
+            for own in self.outcomes
+        ]
+        return {"target": self.target, "recipes": recipes, "findings": self.findings()}
 
     def _row(self, outcome: Outcome) -> dict[str, str]:
-        row = {"Recipe": outcome.label, "Seeds": str(outcome.seeds or "")}
-        keys = {key for own in self.outcomes for key, figure in own.figures.items() if figure.value or "/" not in key}
+        seeds, steps = len(outcome.seeds), sorted({line["step"] for line in outcome.lines})
+        row = {"Recipe": outcome.label, "Seeds": str(seeds or ""), "Step": ", ".join(map(str, steps))}
+        keys = {
+            key
+            for own in self.outcomes
+            for key, figure in own.figures.items()
+            if figure.value or "accuracy/" not in key
+        }
         for key in sorted(keys):
             row[_name(key).capitalize()] = outcome.figures[key].text(_places(key)) if key in outcome.figures else ""
+        quiet = "none" if outcome.figures.keys() - {"length_chars"} else "none, with no monitor"
         return row | {
-            f"Steps to {self.target:g}": _steps(outcome.steps_to_target) if "accuracy" in outcome.figures else "",
+            f"Steps to {self.target:g}": _steps(outcome.steps_to(self.target)) if "accuracy" in outcome.figures else "",
             "Minutes": "" if outcome.seconds is None else f"{outcome.seconds / 60:.1f}",
-            "Alarms": f"in {outcome.alarms} of {outcome.seeds}" if outcome.alarms else "none" * bool(outcome.seeds),
+            "Alarms": f"in {outcome.alarms} of {seeds}" if outcome.alarms else quiet * bool(seeds),
         }
 
 
-def _outcome(series: Series, target: float) -> Outcome:
-    seeds = series.seeds
-    curves = [logs.curve(f"{HELD_OUT}accuracy") for logs in seeds]
-    reached = tuple(min((step for step, value in own.items() if value >= target), default=None) for own in curves)
-    times = [sum(logs.curve("seconds").values()) for logs in seeds if logs.curve("seconds")]
-    alarms, task = sum(bool(logs.alarms) for logs in seeds), seeds[0].info.get("data_fingerprint")
-    return Outcome(series.label, len(seeds), _held_out(seeds), reached, fmean(times) if times else None, alarms, task)
-
-
-def _held_out(seeds: Sequence[Logs], last: bool = True) -> dict[str, Interval]:
-    lines = [evals[-1 if last else 0] for logs in seeds if (evals := logs.run.evals)]
-    keys = [key for key in (lines[0] if lines else ()) if key.startswith("accuracy") or key == "length_chars"]
-    figures = {}
-    for key in keys:
-        if values := [line[key] for line in lines if line.get(key) is not None]:
-            is_share = key != "length_chars" and 0 <= min(values) <= max(values) <= 1
-            count = lines[0]["monitors"]["accuracy"]["count"] if is_share else 0
-            figures[key] = over_seeds_and_problems(values, count) if is_share else of_values(values)
-    return figures
+def _read(line: dict[str, Any]) -> dict[str, float]:
+    monitors = {f"monitor/{name}": own["mean"] for name, own in line.get("monitors", {}).items() if name != "accuracy"}
+    wanted = {key: value for key, value in line.items() if key.startswith(("accuracy", "length_chars"))}
+    return {key: value for key, value in (wanted | monitors).items() if value is not None}
 
 
 def over_seeds_and_problems(shares: Sequence[float], problems: int) -> Interval:
@@ -108,15 +133,15 @@ def _differences(first: Outcome, second: Outcome) -> Iterator[str]:
     verdicts = []
     for key in keys:
         gap = second.figures[key].minus(first.figures[key])
-        if gap.is_known and gap.low <= 0 <= gap.high:
+        if not gap.value or (gap.is_known and gap.low <= 0 <= gap.high):
             verdict = "within the noise"
-        elif min(first.seeds, second.seeds) == 1:
+        elif min(len(first.seeds), len(second.seeds)) == 1:
             verdict = "which one seed cannot tell from noise"
         else:
             verdict = "beyond the noise"
         verdicts.append(f"{_name(key)} {'+' * (gap.value > 0)}{gap.text(_places(key))}, {verdict}")
     yield f"{'; '.join(verdicts)}."
-    if first.task != second.task:
+    if first.seeds[0].info.get("data_fingerprint") != second.seeds[0].info.get("data_fingerprint"):
         yield "Their data differ."
 
 
@@ -133,7 +158,7 @@ def _steps(reached: Sequence[int | None]) -> str:
 
 
 def _name(key: str) -> str:
-    return "characters" if key == "length_chars" else key.removeprefix("accuracy/")
+    return "characters" if key == "length_chars" else key.removeprefix("accuracy/").replace("monitor/", "monitor ")
 
 
 def _places(key: str) -> int:

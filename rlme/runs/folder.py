@@ -1,6 +1,7 @@
 """Reads a run folder."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -86,3 +87,10 @@ class Run:
             except ValueError:
                 raise UserError(f"{path}, line {number} is damaged. Restore the file, or remove that line.") from None
         return lines
+
+
+def run_folders(path: str | Path) -> list[Path]:
+    """Those in a folder of runs, such as `rlme compare` makes. A run's own folder holds none."""
+    folder = Path(path).expanduser()
+    is_other_folder = os.path.isdir(folder) and not (folder / "run.json").exists()  # noqa: PTH112 - takes any name
+    return sorted(info.parent for info in folder.glob("*/run.json")) if is_other_folder else []

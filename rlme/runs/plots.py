@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from rlme.core import UserError, suggest
-from rlme.intervals import of_values
+from rlme.intervals import are_shares, of_values
 from rlme.runs.figures import COLOURS, annotate, check_picture, save
 from rlme.runs.folder import Run
 from rlme.runs.series import HELD_OUT, Series, gather
@@ -57,7 +57,7 @@ def _draw(
     series: Sequence[Series], keys: Sequence[str], smoothing: int, columns: int, size: tuple[float, float]
 ) -> Figure:
     runs, figure = [logs for own in series for logs in own.seeds], Figure(figsize=size, layout="constrained")
-    if max(len(logs.curve("length_chars")) for logs in runs) <= smoothing:
+    if max(logs.steps for logs in runs) <= smoothing:
         smoothing = 1
     panels: dict[str, Any] = {}
     for number, key in enumerate(keys, 1):
@@ -67,7 +67,9 @@ def _draw(
         panels[key].tick_params(labelbottom=is_lowest)
     legend = []
     for own, (colour, dashes) in zip(series, _looks(series), strict=True):
-        label = own.label + f", {len(own.seeds)} seeds" * (len(own.seeds) > 1)
+        shortest, count = min(logs.steps for logs in own.seeds), len(own.seeds)
+        fewer = f" (fewer after step {shortest})" * any(logs.steps > shortest for logs in own.seeds)
+        label = own.label + f", {count} seeds{fewer}" * (count > 1)
         legend.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2.2, label=label))
         for key, panel in panels.items():
             _draw_series(panel, own, key, colour, dashes, smoothing)
@@ -78,7 +80,7 @@ def _draw(
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
         values = [value for logs in runs for own in (key, HELD_OUT + key) for value in logs.curve(own).values()]
-        if key.removeprefix(HELD_OUT).startswith("accuracy") and 0 <= min(values) <= max(values) <= 1:
+        if key.removeprefix(HELD_OUT).startswith("accuracy") and are_shares(values):
             panel.set_ylim(0, 1.02)
         elif key.removeprefix(HELD_OUT).startswith("length"):
             panel.set_ylim(bottom=0)

@@ -1,16 +1,16 @@
 """Finds the weights that a run saved: its last, its best, or a checkpoint's."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlme.config import Config, general_config
-from rlme.core import UserError, Weights
+from rlme.core import UserError, Weights, suggest
+from rlme.core.tokens import ADAPTER_FILE, adapter_name
 from rlme.runs.checkpoints import LEARNER_FILE, list_checkpoints
-from rlme.runs.folder import Run
-
-_ADAPTER_FILE = "adapter_model.safetensors"
+from rlme.runs.folder import Run, run_folders
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Saved:
         return not self.is_checkpoint and not self.config.model.lora_rank
 
     def check(self) -> "Saved":
-        name = LEARNER_FILE if self.is_checkpoint else "model*.safetensors" if self.is_whole else _ADAPTER_FILE
+        name = LEARNER_FILE if self.is_checkpoint else "model*.safetensors" if self.is_whole else ADAPTER_FILE
         if not any(self.folder.glob(name)):
             raise UserError(
                 f"{self.folder} holds no weights as safetensors, the only form that rlme opens. Restore it."
@@ -52,7 +52,7 @@ class Saved:
     def _tensors(self) -> dict[str, Any]:
         from safetensors import SafetensorError, safe_open
 
-        path, prefix = (LEARNER_FILE, "weight/") if self.is_checkpoint else (_ADAPTER_FILE, "")
+        path, prefix = (LEARNER_FILE, "weight/") if self.is_checkpoint else (ADAPTER_FILE, "")
         try:
             with safe_open(self.folder / path, "numpy") as file:
                 keys = file.keys()
@@ -61,14 +61,11 @@ class Saved:
             raise UserError(f"{self.folder / path} is damaged ({error}). Restore it from a copy.") from None
 
 
-def adapter_name(parameter: str) -> str:
-    return f"base_model.model.{parameter.replace('.default.', '.')}"
-
-
 def find_saved(name: str | Path) -> Saved | None:
     """From a run's folder, or one inside it. Of a run that has not finished, it is the last checkpoint."""
     path = Path(name).expanduser()
     if not os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
+        _refuse_near_miss(path)
         return None
     path = path.resolve()
     if (path / "run.json").is_file():
@@ -76,8 +73,20 @@ def find_saved(name: str | Path) -> Saved | None:
         if run.info.get("status") in ("finished", "stopped") and (path / "model").is_dir():
             return Saved(run, path / "model").check()
         if not checkpoints:
-            raise UserError(f"{name} has saved no weights yet. Go on with: rlme train --resume {name}")
+            raise UserError(
+                f"{name} has saved no weights yet. Go on with: rlme train --resume {shlex.quote(str(name))}"
+            )
         return Saved(run, checkpoints[-1]).check()
     owner = path.parent.parent if path.parent.name == "checkpoints" else path.parent
     is_saved = (path.name in ("model", "best") or owner != path.parent) and (owner / "run.json").is_file()
     return Saved(Run(owner), path).check() if is_saved else None
+
+
+def _refuse_near_miss(path: Path) -> None:
+    """A missing folder among runs, or inside one, is no hub name."""
+    run = next((own for own in path.parents[:2] if os.path.isfile(own / "run.json")), None)  # noqa: PTH113
+    if run:
+        saved = [*list_checkpoints(run), *(run / name for name in ("best", "model") if (run / name).is_dir())]
+        raise UserError(f"There is no folder {path}. That run has: {', '.join(map(str, saved)) or 'no weights yet'}.")
+    if len(path.parts) > 1 and (runs := run_folders(path.parent)):
+        raise UserError(f"There is no run {path}. {suggest(str(path), map(str, runs))}")

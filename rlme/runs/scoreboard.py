@@ -9,8 +9,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rlme.intervals import Interval
+from rlme.intervals import Interval, as_json
 from rlme.runs.figures import COLOURS, annotate, save
+from rlme.runs.series import short_names
 
 _HEADINGS = {"accuracy": "greedy", "length_chars": "characters", "truncated_share": "truncated"}
 
@@ -25,16 +26,7 @@ class Entry:
     facts: Mapping[str, Any]
 
     def as_json(self) -> dict[str, Any]:
-        values = {key: figure.value for key, figure in self.figures.items()}
-        intervals = {key: [own.low, own.high] for key, own in self.figures.items() if own.is_known}
-        return {
-            "model": self.model,
-            "data": self.data,
-            "accuracy": None,
-            **values,
-            **self.facts,
-            "intervals": intervals,
-        }
+        return {"model": self.model, "data": self.data, "accuracy": None, **self.facts, **as_json(self.figures)}
 
 
 def table(entries: Sequence[Entry]) -> list[list[str]]:
@@ -47,7 +39,7 @@ def table(entries: Sequence[Entry]) -> list[list[str]]:
         for key in dict.fromkeys(key for entry in own.values() for key in entry.figures):
             figures = [own[model].figures.get(key) for model in models]
             is_part = key.startswith("accuracy/") and any(figure and figure.value for figure in figures)
-            if key in _HEADINGS or "@" in key or is_part:
+            if key in _HEADINGS or "@" in key or key.startswith("monitor/") or is_part:
                 cells = [figure.text(1 if key == "length_chars" else 3) if figure else "" for figure in figures]
                 rows.append(["", _heading(key), *cells])
     return rows
@@ -72,14 +64,15 @@ def draw_radar(entries: Sequence[Entry], out: Path) -> Path:
 
     figure = Figure(figsize=(7.5, 7), layout="constrained")
     panel: Any = figure.add_subplot(projection="polar", theta_offset=math.pi / 2, theta_direction=-1)
-    lines = []
-    for model, colour in zip(dict.fromkeys(entry.model for entry in graded), cycle(COLOURS), strict=False):
+    lines, models = [], list(dict.fromkeys(entry.model for entry in graded))
+    for number, (model, colour) in enumerate(zip(models, cycle(COLOURS), strict=False)):
         own = {(e.data, key): found for e in graded if e.model == model for key, found in e.figures.items()}
         values, low, high = zip(*(own.get(spoke, (math.nan,) * 3) for spoke in spokes), strict=True)
         lines += panel.plot([*angles, angles[0]], [*values, values[0]], "o-", color=colour, label=model, clip_on=False)
         panel.fill(angles, values, color=colour, alpha=0.08)
-        panel.vlines(angles, low, high, color=colour, linewidth=6, alpha=0.3)
-    names = dict(zip(datasets, _short_names(datasets), strict=True))
+        aside = [angle + 0.035 * (number - (len(models) - 1) / 2) for angle in angles]  # so that bars do not overlap
+        panel.vlines(aside, low, high, color=colour, linewidth=3, alpha=0.5)
+    names = dict(zip(datasets, short_names(datasets), strict=True))
     labels = [names[data] + f"\n{_heading(key)}" * (len(keys) > 1) for data, key in spokes]
     panel.set_xticks(angles, labels, parse_math=False)
     panel.tick_params(axis="x", pad=22)
@@ -89,10 +82,3 @@ def draw_radar(entries: Sequence[Entry], out: Path) -> Path:
         figure, lines, f"{'Greedy accuracy' if len(keys) == 1 else 'Accuracy'}. Bars: 95% intervals over problems."
     )
     return save(figure, out)
-
-
-def _short_names(sources: Sequence[str]) -> list[str]:
-    """The fewest last parts of the paths that tell them apart."""
-    paths = [Path(source).parts for source in sources]
-    shortened = ([str(Path(*parts[-count:])) for parts in paths] for count in range(1, 4))
-    return next((names for names in shortened if len(set(names)) == len(names)), list(sources))

@@ -4,14 +4,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from rlme.config.changes import essential
 from rlme.runs.folder import Run
 
 HELD_OUT = "eval/"  # before the key of a figure from eval.jsonl
 _METHODS = {"verifiable": "RLVR", "judge": "RLME", "concise": "RLME-Concise"}
 _PLAIN_RECIPES = (None, "rlvr", "rlme", "rlme_concise")  # their reward says it all
-_PLACEMENT = ("cluster", "checkpoint", "log")
 
 
 def figures_of(log: str, line: Mapping[str, Any]) -> dict[str, float]:
@@ -29,11 +30,20 @@ class Logs:
 
     def __init__(self, run: Run) -> None:
         self.run, self.config, self.info, self.alarms = run, run.config, run.info, run.alarms
+        self.evals = run.evals
         self.curves: dict[str, dict[int, float]] = {}
-        for log, lines in (("metrics", run.metrics), ("eval", run.evals)):
+        for log, lines in (("metrics", run.metrics), ("eval", self.evals)):
             for line in lines:
                 for key, value in figures_of(log, line).items():
                     self.curves.setdefault(key, {})[line["step"]] = value
+
+    @property
+    def has_ended(self) -> bool:
+        return self.info.get("status") in ("finished", "stopped")
+
+    @property
+    def steps(self) -> int:
+        return len(self.curve("length_chars"))
 
     def curve(self, key: str) -> dict[int, float]:
         return self.curves.get(key, {})
@@ -54,18 +64,12 @@ def gather(runs: Sequence[Run]) -> list[Series]:
             series.seeds.append(logs)
         else:
             found.append(Series(_method(logs), _method(logs), [logs]))
-    methods = [series.method for series in found]
-    return [
-        replace(series, label=f"{series.method} ({_folder_name(series)})")
-        if methods.count(series.method) > 1
-        else series
-        for series in found
-    ]
+    return [replace(series, label=_label(series, found)) for series in found]
 
 
 def _is_another_seed(logs: Logs, series: Series) -> bool:
     def work(own: Logs) -> tuple[Any, ...]:
-        settings = {key: value for key, value in own.config.items() if key not in ("seed", *_PLACEMENT)}
+        settings = essential(own.config) | {"seed": None}
         return _method(own), settings, own.info.get("python_options"), own.info.get("data_fingerprint")
 
     is_new = all(logs.config["seed"] != other.config["seed"] for other in series.seeds)
@@ -78,6 +82,18 @@ def _method(logs: Logs) -> str:
     return _METHODS.get(rewards, rewards) if recipe in _PLAIN_RECIPES else str(recipe)
 
 
-def _folder_name(series: Series) -> str:
-    name = series.seeds[0].run.path.resolve().name
-    return re.sub(r"-seed-?\d+$", "", name) if len(series.seeds) > 1 else name
+def _label(series: Series, every: Sequence[Series]) -> str:
+    alike = [own for own in every if own.method == series.method]
+    if len(alike) == 1:
+        return series.method
+    folders = [re.sub(r"-seed-?\d+$", "", str(own.seeds[0].run.path.resolve())) for own in alike]
+    if len(set(folders)) < len(folders):
+        folders = [str(own.seeds[0].run.path.resolve()) for own in alike]
+    return f"{series.method} ({short_names(folders)[alike.index(series)]})"
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The fewest last parts of the paths that tell them apart."""
+    parts = [Path(path).parts for path in paths]
+    shortened = ([str(Path(*own[-count:])) for own in parts] for count in range(1, 4))
+    return next((names for names in shortened if len(set(names)) == len(set(paths))), list(paths))

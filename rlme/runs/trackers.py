@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from rlme.core import UserError, first_line
@@ -47,10 +47,15 @@ def wandb(writer: RunWriter) -> Iterator[Listener]:
         raise UserError(
             f"Cannot start Weights & Biases ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
         ) from None
-    with run:
+    has_failed = True
+    try:  # `with run` would print a traceback for Ctrl-C
         writer.note(wandb_id=run.id)
         run.define_metric("*", step_metric="step")  # its own count cannot go back to a checkpoint
         yield send
+        has_failed = False
+    finally:
+        with suppress(wandb.Error, OSError):
+            run.finish(exit_code=int(has_failed))
 
 
 TRACKERS = {"tensorboard": tensorboard, "wandb": wandb}

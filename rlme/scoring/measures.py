@@ -31,6 +31,13 @@ class Measure:
             for group, is_chosen in zip(groups, applies, strict=True)
         ]
 
+    def readings(self, groups: Sequence[Group]) -> list[float | None]:
+        """Of each group's one reply. A judge gives its probability, which a few low scores cannot swamp."""
+        return [
+            None if not score else score.value if score.confidence is None else score.confidence
+            for (score,) in self.score(groups)
+        ]
+
 
 def accuracy_measure(context: RewardContext, problems: Sequence[Problem]) -> Measure:
     references = [problem.answers[0] for problem in problems if problem.answers]

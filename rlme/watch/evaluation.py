@@ -30,9 +30,7 @@ class Evaluator:
         ]
         values = {ACCURACY: [verdict.value for (verdict,) in verdicts if verdict]}
         for name, monitor in self.monitors.items():
-            # A judge's probability is bounded, so a few very low scores cannot swamp it as they would its logarithm.
-            scores = [score for (score,) in monitor.score(groups) if score]
-            values[name] = [score.value if score.confidence is None else score.confidence for score in scores]
+            values[name] = [reading for reading in monitor.readings(groups) if reading is not None]
         for name, measure in {ACCURACY: self.accuracy, **self.monitors}.items():
             if failure := measure.reward and measure.reward.last_failure:
                 if step == 0 and not values[name]:

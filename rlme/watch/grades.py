@@ -1,13 +1,13 @@
 """The figures of `rlme eval`, from a greedy reply and several sampled ones to each problem."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import comb
 from statistics import fmean
 
 from rlme.core import Group, Score
-from rlme.intervals import Interval, of_shares, of_values
+from rlme.intervals import Interval, are_shares, of_shares, of_values
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Attempts:
     replies: Group
     verdicts: Sequence[Score | None]
     votes: Sequence[bool]  # for each sampled reply, whether its answer is the most common one
+    readings: Mapping[str, float | None] = field(default_factory=dict)  # the monitors', of the greedy reply
 
 
 def pass_at(k: int, scores: Sequence[float]) -> float:
@@ -46,14 +47,17 @@ def _figures(attempts: Attempts) -> dict[str, float]:
         # A tie counts as the mean of its answers, as a draw among them would.
         winners = [score for score, has_won in zip(scores, attempts.votes, strict=True) if has_won]
         figures[f"majority@{count}"] = fmean(winners or [min(0, *scores)])
+    figures |= {f"monitor/{name}": value for name, value in attempts.readings.items() if value is not None}
     figures |= {"length_chars": len(greedy.text), "length_tokens": len(greedy.tokens)}
     figures["truncated_share"] = greedy.truncated
     if sampled:
         figures["sampled/length_chars"] = fmean(len(reply.text) for reply in sampled)
+        figures["sampled/length_tokens"] = fmean(len(reply.tokens) for reply in sampled)
         figures["sampled/truncated_share"] = fmean(reply.truncated for reply in sampled)
     return figures
 
 
 def _interval(key: str, values: Sequence[float]) -> Interval:
-    is_share = "length" not in key and 0 <= min(values) <= max(values) <= 1
-    return of_shares(values) if is_share else of_values(values)
+    if "length" in key:
+        return of_values(values).at_least(0)
+    return of_shares(values) if are_shares(values) else of_values(values)
