@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from dataclasses import KW_ONLY, dataclass
 
 from jinja2 import StrictUndefined, TemplateError, meta
@@ -54,7 +55,8 @@ class JudgePrompt:
         self.question = question if isinstance(question, Question) else Question(question)
         self.yes, self.no, self.sees = self.question.yes or yes, self.question.no or no, sees
         is_needed = _ABOUT_THE_PROBLEM.search(self.question.text)
-        self.hides_problem = template == TEMPLATE and shows_problem == "as_needed" and not is_needed
+        self._is_our_template = template == TEMPLATE
+        self.hides_problem = self._is_our_template and shows_problem == "as_needed" and not is_needed
         if not self.question.text.strip():
             raise UserError('The question for the judge is empty. Give one, such as --question "Is the reply polite?".')
         if not 0 < self.question.weight < math.inf:
@@ -80,11 +82,12 @@ class JudgePrompt:
         sample = sample.without_labels()  # an anchored judge is given them all, and shows only `reference`
         reply, extracted = sample.text.strip(), sample.extracted or "none"
         is_alone = self.hides_problem and not sample.context and not reference
-        reply = reply or "Nothing." * is_alone  # flan-t5 rates a lone pair of quotes above an ordinary reply
+        # flan-t5 rates a pair of quotes with no word in it above an ordinary reply, and training finds that.
+        is_blank = self._is_our_template and all(unicodedata.category(own)[0] in "PZC" for own in reply)
         values = {
             "context": sample.context,
             "problem": "" if is_alone else sample.question,
-            "response": extracted if self.sees == "answer" else reply,
+            "response": extracted if self.sees == "answer" else "Nothing." if is_blank else reply,
             "reply": reply,
             "extracted": extracted,
             "length": len(sample.text),

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import FLAN, load_reference, reference_logprobs, rewards_of, sample, scorer_for
 from rlme.rewards import Concise, Judge, Question
+from rlme.rewards.judge_prompt import TEMPLATE, JudgePrompt
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import rlme
@@ -267,3 +268,10 @@ def test_a_prompt_can_be_left_out_where_the_question_does_not_need_it(scripted, 
     with scorer_for(Judge(question, shows_problem="as_needed"), Judge(question)) as scorer:
         scorer.score([[sample("A fox.", question="What is in the field?", context=context)]])
     assert ["What is in the field?" in prompt for prompt in model.prompts] == [is_shown, True]
+
+
+@pytest.mark.parametrize(("reply", "shown"), [("", "Nothing."), (' ."\n', "Nothing."), ("-3", "-3"), ("🙂", "🙂")])
+def test_a_blank_reply_is_named_as_one(reply, shown):
+    assert f'Response: "{shown}"' in JudgePrompt("Is it good?", TEMPLATE, "yes", "no", "reply").render(
+        sample(reply), None
+    )
