@@ -21,8 +21,9 @@ results: .venv/ready
 
 setup: .venv/ready
 
+# Tiny models gain nothing from threads, so each core runs tests of its own. ARGS="-n 0" runs them in one process.
 test: .venv/ready
-	.venv/bin/pytest -m "not slow and not vllm and not gpu" $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow and not vllm and not gpu" $(ARGS)
 
 test-slow: .venv/ready
 	.venv/bin/pytest -m "slow and not vllm" $(ARGS)

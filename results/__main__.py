@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(EXPERIMENTS)}; else all")
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="where the runs go")
     parser.add_argument("--xquad", type=Path, default=ROOT.parent / "shared/data/xquad/xquad.en.json")
+    parser.add_argument("--seed", help="train this seed alone, and keep the others' metrics as they are")
     parser.add_argument("--no-training", action="store_true", help="only rewrite the tables and figures")
     asked = parser.parse_args()
     names = [] if asked.no_training else asked.names or list(EXPERIMENTS)
@@ -33,6 +34,8 @@ def main() -> None:
         parser.error(f"There is no file {asked.xquad}. Give XQuAD's xquad.en.json as --xquad.")
     for name in names:
         folder, flags = asked.out / name, EXPERIMENTS[name].split()
+        if asked.seed:
+            flags += ["--seeds", "1", "--seed", asked.seed]
         if name == "xquad":
             train, test = xquad.write_splits(asked.xquad, folder)
             flags += ["--data", str(train), "--eval-data", str(test)]

@@ -40,9 +40,9 @@ _TABLE = re.compile(r"(?P<mark><!-- results/(?P<name>\w+) -->\n).*?(?=<!-- end -
 def keep_metrics(source: Path, name: str) -> None:
     """Without times, which are the benchmark's business, or this machine's paths."""
     runs = [Run(info.parent) for info in source.glob("*/run.json")]
-    shutil.rmtree(ROOT / "results" / name, ignore_errors=True)
-    for run in runs:
+    for run in (own for own in runs if own.info["status"] == "finished"):
         folder, config = ROOT / "results" / name / run.path.name, run.config
+        shutil.rmtree(folder, ignore_errors=True)
         for section, key in (("model", "name"), ("data", "train"), ("data", "eval")):
             if (path := Path(config[section][key])).is_absolute():
                 config[section][key] = path.name
