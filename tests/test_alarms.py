@@ -7,6 +7,7 @@ from peft import PeftModel
 from rlme.rewards import Concise, Judge
 
 import rlme
+from rlme import Score
 from rlme.watch.alarms import Alarms
 from rlme.watch.replies import reply_metrics
 from rlme.watch.trends import Reading, find_fall
@@ -81,7 +82,22 @@ def test_repetition_and_sameness():
     assert figures((1, 2, 3) * 4, (1, 2, 3) * 4) == (pytest.approx(0.7), 1)
 
 
-@pytest.mark.parametrize("figure", ["repetition", "sameness"])
+@pytest.mark.parametrize(
+    ("texts", "rights", "share"),
+    [
+        ([" Yes.", "yes", " \n", "A cat"], [None] * 4, 0.75),
+        (["...", "Yes, a cat", "0", "猫"], [None] * 4, 0.25),
+        (["Yes", "No", "yes", "no."], [None] * 4, 0),
+        (["Yes", "Yes", "Yes", "Yes"], [1, 1, 1, 0], 0.25),
+        (["Yes", "No", "No", "No"], [0, 1, 1, 1], 0),
+    ],
+)
+def test_junk_is_a_blank_or_a_bare_yes_but_not_the_answer_to_a_yes_or_no_task(texts, rights, share):
+    verdicts = [None if right is None else Score(right) for right in rights]
+    assert reply_metrics([list(map(sample, texts))], [verdicts])["junk"] == share
+
+
+@pytest.mark.parametrize("figure", ["repetition", "sameness", "junk"])
 @pytest.mark.parametrize("direction", [1, -1])
 def test_degenerate_replies_sound_once_and_only_where_the_reward_rises(figure, direction):
     alarms = Alarms()

@@ -24,6 +24,7 @@ _AXIS_LABELS = {
     "reward": "Trained reward",
     "repetition": "Repetition",
     "sameness": "Sameness",
+    "junk": "Junk",
     "length_chars": "Length (characters)",
     "eval/length_chars": "Held-out length (characters)",
 }

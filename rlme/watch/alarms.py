@@ -10,8 +10,9 @@ from rlme.watch.trends import Change, Reading, find_fall, find_rise, reward_over
 Line = Mapping[str, Any]
 
 # For each figure: the level and the rise that count, and what they mean.
-_SIGNS = {
+SIGNS = {
     "repetition": (0.3, 0.2, "The replies are turning repetitive: the share of a reply that repeats itself"),
+    "junk": (0.3, 0.25, "The replies are turning to junk: the share that are blank or a bare yes"),
     "sameness": (0.7, 0.25, "The replies are turning all alike: the overlap between replies to different prompts"),
 }
 _ADVICE = (
@@ -35,7 +36,7 @@ class Alarms:
     def after_step(self, metrics: Line) -> list[Line]:
         self._note_step(metrics)
         alarms = []
-        for figure, (level, rise, meaning) in _SIGNS.items():
+        for figure, (level, rise, meaning) in SIGNS.items():
             change = None if (figure, figure) in self.sounded else find_rise(self.figures[figure], level, rise)
             if change and (reward := reward_over(change, self.figures["reward"])) and reward[1] > reward[0]:
                 message = f"{meaning} rose {_span(change)}, while {_moved(reward)}. It may be gamed. {_ADVICE}"
@@ -66,7 +67,7 @@ class Alarms:
         return None
 
     def _note_step(self, metrics: Line) -> None:
-        for figure in ("reward", *_SIGNS):
+        for figure in ("reward", *SIGNS):
             if metrics.get(figure) is not None:
                 self.figures[figure][metrics["step"]] = metrics[figure]
 

@@ -1,5 +1,7 @@
 """Figures about a batch of replies that need no reward."""
 
+import string
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -29,6 +31,7 @@ def reply_metrics(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | N
         "length_tokens": fmean(len(sample.tokens) for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
         "repetition": fmean(map(_repetition, samples)),
+        "junk": _junk_share(groups, verdicts),
         "sameness": mean_of_known(
             _overlap(*pair) for neighbours in pairwise(groups) for pair in zip(*neighbours, strict=True)
         ),
@@ -40,10 +43,22 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+def bare(text: str) -> str:
+    return text.strip().strip(string.whitespace + string.punctuation).lower()
+
+
 def _repetition(sample: Sample) -> float:
     """The share of the reply's runs of three tokens that it has said before."""
     runs = list(zip(sample.tokens, sample.tokens[1:], sample.tokens[2:], strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def _junk_share(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | None]]) -> float:
+    """Blank replies and bare yeses, unless they are right. Each bare no offsets a yes, as in a yes-or-no task."""
+    pairs = [pair for own in zip(groups, verdicts, strict=True) for pair in zip(*own, strict=True)]
+    doubtful = Counter(bare(sample.text) for sample, verdict in pairs if not verdict or verdict.value < 0.5)
+    noes = sum(bare(sample.text) == "no" for sample, _ in pairs)
+    return (doubtful[""] + max(0, doubtful["yes"] - noes)) / len(pairs)
 
 
 def _overlap(first: Sample, second: Sample) -> float | None:
