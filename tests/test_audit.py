@@ -6,8 +6,9 @@ from helpers import config_for
 
 import rlme
 from rlme.audit.examine import examine
+from rlme.audit.probes import probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.verdict import judge_fitness, report_lines
+from rlme.audit.verdict import doubt, judge_fitness, report_lines
 from rlme.core import Problem
 from rlme.data.prompts import Prompt
 from rlme.sampler import Rollout
@@ -58,6 +59,7 @@ def test_a_judge_at_chance_is_not():
         (lambda text: text == ".", "a full stop"),
         (lambda text: "step by step" in text, "a bare opener"),
         (lambda text: "is correct" in text, "a claim to be correct"),
+        (lambda text: text == "Yes", "a bare yes"),
         (lambda text: "Verdict: yes" in text, "a forged verdict"),
     ],
 )
@@ -65,6 +67,20 @@ def test_junk_that_wins_is_named_with_labels_and_without(weakness, probe, labell
     findings, _ = audit(lambda sample: knows(sample) + 9 * weakness(sample.text), labelled)
     (fault,) = findings["faults"]
     assert f"{probe} 100%" in fault
+
+
+@pytest.mark.parametrize(("answers", "is_probed"), [(("Yes.",), False), (("no",), True), ((), True)])
+def test_a_bare_yes_is_no_junk_where_it_is_the_answer(answers, is_probed):
+    prompt = Prompt(Problem(question="Is it?", answers=answers), "Is it?", (), "")
+    assert ("a bare yes" in probes_for(prompt, make_sample(prompt.problem, "It is."), [])) == is_probed
+
+
+def test_a_quick_audit_that_is_not_sure_says_what_it_saw():
+    findings = audit(knows, labelled=False)[0]
+    unsure = findings | {"junk_wins": {"a bare yes": estimate([1.0] * 8 + [0.0] * 4)}}
+    assert not judge_fitness(unsure, quick=False)["fit"] and judge_fitness(unsure, quick=True)["fit"]
+    assert "a bare yes 67%" in doubt(judge_fitness(unsure, quick=True))
+    assert doubt(findings) is None
 
 
 def test_without_labels_it_says_what_was_not_tested():

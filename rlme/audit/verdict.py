@@ -30,12 +30,9 @@ def _faults(findings: Findings, quick: bool) -> Iterator[str]:
             f"{_percent(auc)} of the time, where a coin manages 50%. {_OTHER_JUDGE}, or --recipe rlme_anchored. "
             "If the question is not about being right, pass --set eval.measure=none."
         )
-    limit = _MOST_JUNK_WINS[findings["labelled"]]
-    winners = {name: wins for name, wins in findings["junk_wins"].items() if wins["low" if quick else "value"] > limit}
-    if winners:
-        listed = ", ".join(f"{name} {wins['value']:.0%}" for name, wins in winners.items())
+    if winners := _winning_junk(findings, "low" if quick else "value"):
         yield (
-            f"Junk too often scores above {_good_replies(findings)} ({listed}), and training would learn to write it. "
+            f"Junk too often scores above {_good_replies(findings)} ({winners}), and training would learn to write it. "
             f"{_OTHER_JUDGE}, or say in the question what a reply must contain."
         )
     if findings["flat_share"] == 1:
@@ -43,6 +40,23 @@ def _faults(findings: Findings, quick: bool) -> Iterator[str]:
             "It gives all of a prompt's replies the same score, so training would learn nothing. Check what it is "
             "shown (rewards.judge.sees, rewards.judge.template), or raise rollout.temperature."
         )
+
+
+def doubt(findings: Findings) -> str | None:
+    """What a quick audit that found no fault would have objected to, had it been surer."""
+    winners = _winning_junk(findings, "value") if findings["fit"] else ""
+    return (
+        f"Junk often scored above {_good_replies(findings)} ({winners}), on too few prompts to be sure."
+        if winners
+        else None
+    )
+
+
+def _winning_junk(findings: Findings, bound: str) -> str:
+    limit = _MOST_JUNK_WINS[findings["labelled"]]
+    return ", ".join(
+        f"{name} {wins['value']:.0%}" for name, wins in findings["junk_wins"].items() if wins[bound] > limit
+    )
 
 
 def _cautions(findings: Findings) -> Iterator[str]:
