@@ -20,7 +20,7 @@ def gpu_names() -> list[str]:
 def settle(config: Config, gpus: int, *, is_imagined: bool = False, is_looped: bool = False) -> tuple[Config, str]:
     """The settings with the engine and the precision chosen, and why that engine. Imagined GPUs come with vLLM."""
     has_vllm = is_imagined or find_spec("vllm") is not None
-    engine, reason = config.rollout.engine, "as asked"
+    engine, reason = config.rollout.engine, "as the settings say"
     dtype = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if gpus else "float32"
     obstacles = {
         "vLLM does not run looped models": is_looped,
