@@ -25,6 +25,17 @@ def test_a_question_of_the_users_shows_the_judge_the_whole_reply():
     assert resolve(Flags(values={"rewards.judge.question": "Is it polite?"})).rewards["judge"]["sees"] == "reply"
 
 
+def test_the_small_setups_opening_does_not_reach_a_job_with_its_own_data_and_question(tmp_path):
+    def opening(values, **flags):
+        return resolve(Flags(values=values, **flags)).prompt.opening
+
+    data, question = {"data.train": "my.csv"}, {"rewards.judge.question": "Is it polite?"}
+    assert (opening(data), opening(question), opening(data | question)) == ("Answer:", "Answer:", "")
+    (own := tmp_path / "own.toml").write_text('model.name = "m"\nprompt.opening = "Dear"')
+    assert opening(data | question, recipe=own, setup="small") == opening(data | question, setup=own) == "Dear"
+    assert opening(data | question, assignments=["prompt.opening=Answer:"]) == "Answer:"
+
+
 def test_set_reads_values_as_people_type_them():
     typed = ["learner.learning_rate=1e-6", "prompt.opening=42", "prompt.system=Be brief.", "learner.betas=[0.8, 0.9]"]
     config = resolve(Flags(assignments=typed))

@@ -106,7 +106,7 @@ def test_a_question_with_no_right_answer_steers_the_model(tmp_path):
     replies = read_jsonl(run.path / "eval_rollouts.jsonl")
     before, after = (fmean(bool(ANIMAL.search(r["text"])) for r in replies if r["step"] == step) for step in (0, 40))
     print(f"held-out replies that name an animal: {before:.2f}, then {after:.2f}")
-    assert after > before + 0.3
+    assert after > before + 0.3 and run.alarms == []
 
 
 @slow

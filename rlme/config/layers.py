@@ -21,6 +21,8 @@ _WORDS = {"True": True, "False": False}
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
 # A layer that gives the first key undoes what earlier layers chose, for theirs, as the second.
 _CHOSEN_FOR = (("rewards.judge.question", "rewards.judge.sees", "reply"), ("model.name", "model.gpu_needed", ""))
+# With both, replies need not be answers, and after `small`'s "Answer:" an open prompt draws a blank or a bare yes.
+_OWN_JOB = ("data.train", "rewards.judge.question")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,8 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     layers = [recipe, on_setups.get(_usual_name(Path(setup).stem), {}), from_flags]
 
     settings = base
+    if _usual_name(setup) == "small" and all(any(_lookup(layer, key) for layer in layers) for key in _OWN_JOB):
+        settings = _merge(settings, _nest("prompt.opening", ""))
     for layer in layers:
         for cause, key, general in _CHOSEN_FOR:
             if _lookup(layer, cause) and _lookup(settings, key):
