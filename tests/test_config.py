@@ -1,5 +1,8 @@
 import tomllib
 
+import pytest
+
+from rlme import UserError
 from rlme.config import Flags, resolve, to_toml
 
 
@@ -13,6 +16,17 @@ def test_settings_apply_in_the_order_defaults_setup_recipe_flags(tmp_path):
 def test_a_recipe_is_the_same_run_as_its_reward():
     for recipe, reward in (("rlvr", "verifiable"), ("rlme", "judge"), ("rlme-concise", "concise")):
         assert resolve(Flags(recipe=recipe)) == resolve(Flags(values={"reward": reward}))
+
+
+def test_a_setups_section_for_a_reward_applies_with_that_reward_and_below_the_flags(tmp_path):
+    def resample(reward, *assignments, setup=None):
+        return resolve(Flags(setup=setup, values={"reward": reward}, assignments=assignments)).rollout.resample
+
+    assert resample("concise") == resample(["concise=0.5", "judge"]) == resample("python:concise") == 2
+    assert resample("judge") == resample("concise", "rollout.resample=0") == resample("concise", "model.name=m") == 0
+    (own := tmp_path / "own.toml").write_text("with_reward = 1")
+    with pytest.raises(UserError, match="a section for each reward"):
+        resample("judge", setup=own)
 
 
 def test_a_model_of_the_users_gets_general_defaults():

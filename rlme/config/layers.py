@@ -49,27 +49,20 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     given = [(key, value) for key, value in flags.values.items() if value is not None]
     from_flags = _from_keys([*given, *map(_parse_assignment, flags.assignments)])
     recipe = _read("recipe", flags.recipe) if flags.recipe else {}
-    on_setups, setup = recipe.pop("setups", {}), ""
+    on_setups, setup = _take_cases(recipe, "recipe", "setups", "setup", "small"), ""
     if base is None:
         names_model = any(_lookup(own, "model.name") not in (None, "", STARTER) for own in (recipe, from_flags))
         setup = str(flags.setup or ("" if names_model else "small"))
         base = _read("setup", setup) if setup else {}
-    if not isinstance(on_setups, dict) or not all(isinstance(own, dict) for own in on_setups.values()):
-        raise UserError("A recipe's `setups` holds a section for each setup, such as [setups.small.rollout]. Mend it.")
+    with_reward = _take_cases(base, "setup", "with_reward", "reward", "concise")
     layers = [recipe, on_setups.get(_usual_name(Path(setup).stem), {}), from_flags]
-
-    settings = base
     if _usual_name(setup) == "small" and all(any(_lookup(layer, key) for layer in layers) for key in _OWN_JOB):
-        settings = _merge(settings, _nest("prompt.opening", ""))
-    for layer in layers:
-        for cause, key, general in _CHOSEN_FOR:
-            if _lookup(layer, cause) and _lookup(settings, key):
-                settings = _merge(settings, _nest(key, general))
-        is_one_dataset = _lookup(settings, "data.train") == _lookup(settings, "data.eval")
-        if setup and is_one_dataset and _lookup(layer, "data.train"):  # its test split goes with its training split
-            settings = _merge(settings, _nest("data.eval", ""))
-        settings = _merge(settings, layer)
-    config = _validate(_with_absolute_paths_in(settings))
+        base = _merge(base, _nest("prompt.opening", ""))
+
+    config = _stack(base, layers, on_setup=bool(setup))
+    names = [name.rpartition(":")[2] for name in config.reward]  # also of those from a file or from Python
+    if cases := [with_reward[name] for name in names if name in with_reward]:
+        config = _stack(base, [*cases, *layers], on_setup=True)
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
         raise UserError(
             f"These settings would run code that comes with the model {config.model.name}. If you trust it, pass "
@@ -78,6 +71,28 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     if not config.model.name:
         raise UserError("No model is named. Pass --model, or set model.name in the setup.")
     return config
+
+
+def _take_cases(file: Table, kind: str, key: str, each: str, example: str) -> dict[str, Table]:
+    """Removes and returns the sections of a file that apply only in one case."""
+    cases = file.pop(key, {})
+    if not isinstance(cases, dict) or not all(isinstance(own, dict) for own in cases.values()):
+        raise UserError(
+            f"A {kind}'s `{key}` holds a section for each {each}, such as [{key}.{example}.rollout]. Mend it."
+        )
+    return cases
+
+
+def _stack(settings: Table, layers: Sequence[Table], *, on_setup: bool) -> Config:
+    for layer in layers:
+        for cause, key, general in _CHOSEN_FOR:
+            if _lookup(layer, cause) and _lookup(settings, key):
+                settings = _merge(settings, _nest(key, general))
+        is_one_dataset = _lookup(settings, "data.train") == _lookup(settings, "data.eval")
+        if on_setup and is_one_dataset and _lookup(layer, "data.train"):  # its test split goes with its training split
+            settings = _merge(settings, _nest("data.eval", ""))
+        settings = _merge(settings, layer)
+    return _validate(_with_absolute_paths_in(settings))
 
 
 def general_config(values: Mapping[str, Any]) -> Config:
