@@ -6,6 +6,8 @@ import torch
 from helpers import load_reference, read_jsonl, sample, write_jsonl
 
 from rlme import Score
+from rlme.intervals import Interval
+from rlme.runs import scoreboard
 from rlme.watch.grades import Attempts, grade
 
 QUICK = ["--no-ray", "--json", "--samples", 0]
@@ -77,6 +79,15 @@ def test_several_models_on_several_datasets_give_a_table_and_a_radar_chart(cli, 
         f"{outcome.lines[0]['avg@3']:.3f} (" in printed and "majority@3" in printed and "Raise --max-tokens" in printed
     )
     assert "$set 1$.jsonl" in (tmp_path / "radar.svg").read_text()
+
+
+@pytest.mark.parametrize(("datasets", "kind"), [("ab", "rectilinear"), ("abc", "polar")])
+def test_a_chart_with_too_few_spokes_has_bars(datasets, kind, monkeypatch):
+    monkeypatch.setattr(scoreboard, "save", lambda figure, _: figure)
+    figures = {"accuracy": Interval(0.5, 0.4, 0.6)}
+    entries = [scoreboard.Entry(model, data, figures, {}) for model in "mn" for data in datasets]
+    (panel,) = scoreboard.draw_radar(entries, None).axes
+    assert (panel.name, [label.get_text() for label in panel.get_xticklabels()]) == (kind, list(datasets))
 
 
 def test_gsm8k_math500_and_xquad_by_path_and_by_name(cli, tiny, public_data, monkeypatch):

@@ -102,7 +102,8 @@ def test_a_question_with_no_right_answer_steers_the_model(tmp_path):
     times = ["at dawn", "at night", "in winter", "in the rain", "on a holiday", "in summer"]
     rows = [{"question": f"{ask} in the {place} {time}."} for ask, place, time in product(asks, places, times)]
     flags = ["--data", write_jsonl(tmp_path / "open.jsonl", rows), "--question", "Does the response mention an animal?"]
-    run = trained(tmp_path / "run", *flags, "--steps", 40, "--set", "rollout.max_tokens=20", "--set", "eval.every=0")
+    flags += ["--seed", 1, "--steps", 40, "--set", "rollout.max_tokens=20", "--set", "eval.every=0"]
+    run = trained(tmp_path / "run", *flags)
     replies = read_jsonl(run.path / "eval_rollouts.jsonl")
     before, after = (fmean(bool(ANIMAL.search(r["text"])) for r in replies if r["step"] == step) for step in (0, 40))
     print(f"held-out replies that name an animal: {before:.2f}, then {after:.2f}")

@@ -75,7 +75,7 @@ def _draw(
         for key, panel in panels.items():
             _draw_series(panel, own, key, colour, dashes, smoothing)
         for alarm in (alarm for logs in own.seeds for alarm in logs.alarms):
-            _mark(panels, alarm, _ALARM_COLOUR if len(series) == 1 else colour)
+            _mark(panels, alarm, *((_ALARM_COLOUR, "") if len(series) == 1 else (colour, f" ({own.label})")))
     for key, panel in panels.items():
         panel.set_ylabel(_AXIS_LABELS.get(key, key), parse_math=False)
         panel.grid(alpha=0.25)
@@ -149,12 +149,12 @@ def _note(series: Sequence[Series], keys: Sequence[str], smoothing: int) -> str:
     return "".join(note for note, applies in notes.items() if applies)
 
 
-def _mark(panels: Mapping[str, Any], alarm: Mapping[str, Any], colour: str) -> None:
+def _mark(panels: Mapping[str, Any], alarm: Mapping[str, Any], colour: str, whose: str) -> None:
     for panel in panels.values():
         panel.axvline(alarm["step"], color=colour, linewidth=1.2, alpha=0.8)
-    place = {"xycoords": ("data", "axes fraction"), "xytext": (-4, -2), "textcoords": "offset points"}
-    panel, text = panels.get(alarm["figure"], next(iter(panels.values()))), f"alarm: {alarm['kind']}"
-    panel.annotate(text, (alarm["step"], 1), color=colour, ha="right", va="top", parse_math=False, **place)
+    place = {"xycoords": ("data", "axes fraction"), "xytext": (0, 3), "textcoords": "offset points"}
+    panel, text = panels.get(alarm["figure"], next(iter(panels.values()))), f"alarm: {alarm['kind']}{whose}"
+    panel.annotate(text, (alarm["step"], 1), color=colour, ha="right", va="bottom", parse_math=False, **place)
 
 
 def _looks(series: Sequence[Series]) -> list[tuple[str, Any]]:

@@ -14,6 +14,7 @@ from rlme.runs.figures import COLOURS, annotate, save
 from rlme.runs.series import short_names
 
 _HEADINGS = {"accuracy": "greedy", "length_chars": "characters", "truncated_share": "truncated"}
+_UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -55,30 +56,48 @@ def _heading(key: str) -> str:
 
 
 def draw_radar(entries: Sequence[Entry], out: Path) -> Path:
-    """A spoke for each dataset; with fewer than three, for each of their measures."""
+    """A spoke for each dataset; with fewer than three, for each of their measures. Two spokes enclose nothing: bars."""
     graded = [entry for entry in entries if "accuracy" in entry.figures]
     datasets = list(dict.fromkeys(entry.data for entry in graded))
     keys = ["accuracy", *(key for key in graded[0].figures if "@" in key and len(datasets) < 3)]
     spokes = [(data, key) for data in datasets for key in keys]
-    angles = [2 * math.pi * number / len(spokes) for number in range(len(spokes))]
-
-    figure = Figure(figsize=(7.5, 7), layout="constrained")
-    panel: Any = figure.add_subplot(projection="polar", theta_offset=math.pi / 2, theta_direction=-1)
-    lines, models = [], list(dict.fromkeys(entry.model for entry in graded))
-    for number, (model, colour) in enumerate(zip(models, cycle(COLOURS), strict=False)):
-        own = {(e.data, key): found for e in graded if e.model == model for key, found in e.figures.items()}
-        values, low, high = zip(*(own.get(spoke, (math.nan,) * 3) for spoke in spokes), strict=True)
-        lines += panel.plot([*angles, angles[0]], [*values, values[0]], "o-", color=colour, label=model, clip_on=False)
-        panel.fill(angles, values, color=colour, alpha=0.08)
-        aside = [angle + 0.035 * (number - (len(models) - 1) / 2) for angle in angles]  # so that bars do not overlap
-        panel.vlines(aside, low, high, color=colour, linewidth=3, alpha=0.5)
     names = dict(zip(datasets, short_names(datasets), strict=True))
     labels = [names[data] + f"\n{_heading(key)}" * (len(keys) > 1) for data, key in spokes]
+    by_model = {}
+    for model in dict.fromkeys(entry.model for entry in graded):
+        own = {(e.data, key): found for e in graded if e.model == model for key, found in e.figures.items()}
+        by_model[model] = [own.get(spoke, _UNKNOWN) for spoke in spokes]
+
+    figure = Figure(figsize=(7.5, 7), layout="constrained")
+    legend = (_draw_spokes if len(spokes) > 2 else _draw_bars)(figure, by_model, labels)
+    measure = "Greedy accuracy" if len(keys) == 1 else "Accuracy"
+    annotate(figure, legend, f"{measure}, with 95% intervals over problems.")
+    return save(figure, out)
+
+
+def _draw_spokes(figure: Figure, by_model: Mapping[str, Sequence[Interval]], labels: Sequence[str]) -> list[Any]:
+    panel: Any = figure.add_subplot(projection="polar", theta_offset=math.pi / 2, theta_direction=-1)
+    lines, angles = [], [2 * math.pi * number / len(labels) for number in range(len(labels))]
+    for number, (model, colour) in enumerate(zip(by_model, cycle(COLOURS), strict=False)):
+        values, low, high = zip(*by_model[model], strict=True)
+        lines += panel.plot([*angles, angles[0]], [*values, values[0]], "o-", color=colour, label=model, clip_on=False)
+        panel.fill(angles, values, color=colour, alpha=0.08)
+        aside = [angle + 0.035 * (number - (len(by_model) - 1) / 2) for angle in angles]  # so that they do not overlap
+        panel.vlines(aside, low, high, color=colour, linewidth=3, alpha=0.5)
     panel.set_xticks(angles, labels, parse_math=False)
     panel.tick_params(axis="x", pad=22)
     panel.set_ylim(0, 1)
-    panel.set_rlabel_position(180 / len(spokes))
-    annotate(
-        figure, lines, f"{'Greedy accuracy' if len(keys) == 1 else 'Accuracy'}. Bars: 95% intervals over problems."
-    )
-    return save(figure, out)
+    panel.set_rlabel_position(180 / len(labels))
+    return lines
+
+
+def _draw_bars(figure: Figure, by_model: Mapping[str, Sequence[Interval]], labels: Sequence[str]) -> list[Any]:
+    panel, bars, width = figure.add_subplot(), [], 0.7 / len(by_model)
+    for number, (model, colour) in enumerate(zip(by_model, cycle(COLOURS), strict=False)):
+        values, low, high = zip(*by_model[model], strict=True)
+        places = [place + width * (number - (len(by_model) - 1) / 2) for place in range(len(labels))]
+        bars.append(panel.bar(places, values, width, color=colour, alpha=0.7, label=model))
+        panel.vlines(places, low, high, color="#333333")
+    panel.set_xticks(range(len(labels)), labels, parse_math=False)
+    panel.set_ylim(0, 1)
+    return bars
