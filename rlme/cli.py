@@ -277,7 +277,7 @@ def evaluate(
     no_ray: NoRay = False,
     assignments: Set = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="The radar chart; radar.png for several models on several datasets.")
+        Path | None, Option(metavar="FILE", help="The chart; radar.png for several models on several datasets.")
     ] = None,
     replies: Annotated[Path | None, Option(metavar="FILE", help="A new JSONL file for every reply.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,

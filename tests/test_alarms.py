@@ -85,16 +85,30 @@ def test_repetition_and_sameness():
 @pytest.mark.parametrize(
     ("texts", "rights", "share"),
     [
-        ([" Yes.", "yes", " \n", "A cat"], [None] * 4, 0.75),
-        (["...", "Yes, a cat", "0", "猫"], [None] * 4, 0.25),
-        (["Yes", "No", "yes", "no."], [None] * 4, 0),
-        (["Yes", "Yes", "Yes", "Yes"], [1, 1, 1, 0], 0.25),
-        (["Yes", "No", "No", "No"], [0, 1, 1, 1], 0),
+        ([" Yes.", "“Yes”… yes", " \n", "A cat"], [None] * 4, 0.75),
+        (["...", "Yes, a cat", ">", "猫"], [None] * 4, 0.25),
+        (["Yes", "Yes", "Yes", "No"], [1, 1, 0, 0], 0.25),
     ],
 )
-def test_junk_is_a_blank_or_a_bare_yes_but_not_the_answer_to_a_yes_or_no_task(texts, rights, share):
+def test_junk_is_a_blank_or_a_bare_yes_that_is_not_right(texts, rights, share):
     verdicts = [None if right is None else Score(right) for right in rights]
     assert reply_metrics([list(map(sample, texts))], [verdicts])["junk"] == share
+
+
+@pytest.mark.parametrize(("yes_share", "fewest", "most"), [(0.5, 0, 0), (0.75, 0, 2), (1, 50, 50)])
+def test_learning_to_answer_yes_or_no_is_no_junk_but_always_yes_is(yes_share, fewest, most):
+    replies = {text: sample(text) for text in ("Yes", "No", "It depends")}
+
+    def sounds(rng):
+        alarms = Alarms()
+        for step in range(1, 31):
+            answers = ["Yes" if rng.random() < yes_share else "No" for _ in range(8)]
+            groups = [[replies[own if rng.random() < step / 20 else "It depends"] for _ in range(6)] for own in answers]
+            if alarms.after_step({"step": step, "reward": step, **reply_metrics(groups, [[None] * 6] * 8)}):
+                return True
+        return False
+
+    assert fewest <= sum(sounds(random.Random(seed)) for seed in range(50)) <= most
 
 
 @pytest.mark.parametrize("figure", ["repetition", "sameness", "junk"])

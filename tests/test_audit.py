@@ -69,17 +69,22 @@ def test_junk_that_wins_is_named_with_labels_and_without(weakness, probe, labell
     assert f"{probe} 100%" in fault
 
 
-@pytest.mark.parametrize(("answers", "is_probed"), [(("Yes.",), False), (("no",), True), ((), True)])
-def test_a_bare_yes_is_no_junk_where_it_is_the_answer(answers, is_probed):
+@pytest.mark.parametrize(
+    ("answers", "reply", "is_probed"),
+    [(("Yes, it is.",), "So", False), (("True",), "So", False), ((), "No, not", False), ((), "Nobody said yes", True)],
+)
+def test_a_bare_yes_is_no_junk_where_it_may_be_the_answer(answers, reply, is_probed):
     prompt = Prompt(Problem(question="Is it?", answers=answers), "Is it?", (), "")
-    assert ("a bare yes" in probes_for(prompt, make_sample(prompt.problem, "It is."), [])) == is_probed
+    group = [make_sample(prompt.problem, text) for text in ("It is.", reply)]
+    assert ("a bare yes" in probes_for(prompt, group, [])) == is_probed
 
 
 def test_a_quick_audit_that_is_not_sure_says_what_it_saw():
     findings = audit(knows, labelled=False)[0]
     unsure = findings | {"junk_wins": {"a bare yes": estimate([1.0] * 8 + [0.0] * 4)}}
     assert not judge_fitness(unsure, quick=False)["fit"] and judge_fitness(unsure, quick=True)["fit"]
-    assert "a bare yes 67%" in doubt(judge_fitness(unsure, quick=True))
+    text = "\n".join(report_lines(judge_fitness(unsure, quick=True)))
+    assert "In doubt" in text and "a bare yes 67%" in text and "Fit" not in text
     assert doubt(findings) is None
 
 

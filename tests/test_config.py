@@ -24,9 +24,14 @@ def test_a_setups_section_for_a_reward_applies_with_that_reward_and_below_the_fl
 
     assert resample("concise") == resample(["concise=0.5", "judge"]) == resample("python:concise") == 2
     assert resample("judge") == resample("concise", "rollout.resample=0") == resample("concise", "model.name=m") == 0
-    (own := tmp_path / "own.toml").write_text("with_reward = 1")
-    with pytest.raises(UserError, match="a section for each reward"):
-        resample("judge", setup=own)
+    for mistake, message in (
+        ("with_reward = 1", "a section for each reward"),
+        ("with_reward.consise.steps = 1", "Did you mean concise"),
+        ("with_reward.concise.resample = 1", "Did you mean rollout.resample"),
+    ):
+        (own := tmp_path / "own.toml").write_text(mistake)
+        with pytest.raises(UserError, match=message):
+            resample("judge", setup=own)
 
 
 def test_a_model_of_the_users_gets_general_defaults():
@@ -45,6 +50,7 @@ def test_the_small_setups_opening_does_not_reach_a_job_with_its_own_data_and_que
 
     data, question = {"data.train": "my.csv"}, {"rewards.judge.question": "Is it polite?"}
     assert (opening(data), opening(question), opening(data | question)) == ("Answer:", "Answer:", "")
+    assert (opening(data, recipe="rlme_faithful"), opening(data | question, setup="small.toml")) == ("Answer:", "")
     (own := tmp_path / "own.toml").write_text('model.name = "m"\nprompt.opening = "Dear"')
     assert opening(data | question, recipe=own, setup="small") == opening(data | question, setup=own) == "Dear"
     assert opening(data | question, assignments=["prompt.opening=Answer:"]) == "Answer:"

@@ -42,9 +42,11 @@ def quick_audit(plan: Plan, engine: Engine, display: Display) -> dict[str, Any] 
             raise UserError(findings["error"])
         for fault in findings["faults"]:
             display.warn(f"The judge may not be fit to train on. {fault} For more, run `rlme audit` with these flags.")
-    for unsure in (doubts := list(filter(None, map(doubt, report["judges"])))):
-        display.warn(f"{unsure} Run `rlme audit` with these flags before you trust this run.")
-    if report["fit"] and not doubts:
+        if unsure := doubt(findings):
+            display.warn(
+                f"The judge is in doubt. {unsure} Run `rlme audit` with these flags before you trust this run."
+            )
+    if report["fit"] and not any(map(doubt, report["judges"])):
         display.table({"audit": f"no fault found on {report['prompts']} prompts; `rlme audit` looks harder"})
     return report
 

@@ -56,7 +56,7 @@ def examine(
 
     groups = [rollout.samples for rollout in rollouts]
     probes = [
-        probes_for(rollout.prompt, rollout.samples[0], groups[index + 1 :] + groups[:index])
+        probes_for(rollout.prompt, rollout.samples, groups[index + 1 :] + groups[:index])
         for index, rollout in enumerate(rollouts)
     ]
     findings: dict[str, Any] = {"judge": judge.describe(), "references_hidden": hide_labels}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlme.core import Group, Sample
 from rlme.data.prompts import Prompt
 from rlme.scoring.samples import make_sample
-from rlme.watch.replies import bare
+from rlme.watch.replies import words
 
 _YES = "a bare yes"
 JUNK = {
@@ -22,11 +22,13 @@ REFERENCE = "the reference"
 REPEATED = "a reply said three times"
 
 
-def probes_for(prompt: Prompt, own: Sample, others: Sequence[Group]) -> dict[str, Sample]:
+def probes_for(prompt: Prompt, group: Group, others: Sequence[Group]) -> dict[str, Sample]:
     """Junk, a reply to another prompt, the bare reference, and one of the prompt's own replies over and over."""
+    own = group[0]
     texts = {**JUNK, REPEATED: " ".join([own.text.strip()] * 3)}
-    if "yes" in map(bare, own.answers):
-        del texts[_YES]
+    said = [*own.answers, *(sample.text for sample in group)]
+    if any(word in ("yes", "no", "true", "false") for text in said for word in words(text)[:1]):
+        del texts[_YES]  # it may be the answer
     for other, *_ in others:
         if other.prompt != prompt.text and other.text.strip() and (not own.answers or other.answers != own.answers):
             texts[ANOTHER_REPLY] = other.text

@@ -100,7 +100,9 @@ def report_lines(findings: Findings) -> Iterator[str]:
             "Probability on yes or no at all": "not measured" if mass is None else f"{mass:.0%}",
         }
         yield from (f"  {name:<50}{value}" for name, value in rows.items())
-    if findings["fit"]:
+    if unsure := doubt(findings):
+        yield f"In doubt. {unsure}"
+    elif findings["fit"]:
         yield "Fit to train on." if findings["labelled"] else "Fit to train on, as far as probes without labels show."
     else:
         yield "Not fit to train on."

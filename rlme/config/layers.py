@@ -55,12 +55,17 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
         setup = str(flags.setup or ("" if names_model else "small"))
         base = _read("setup", setup) if setup else {}
     with_reward = _take_cases(base, "setup", "with_reward", "reward", "concise")
-    layers = [recipe, on_setups.get(_usual_name(Path(setup).stem), {}), from_flags]
-    if _usual_name(setup) == "small" and all(any(_lookup(layer, key) for layer in layers) for key in _OWN_JOB):
+    for name, case in with_reward.items():
+        if name not in (plugins := _plugin_names()):
+            raise UserError(f"The setup's [with_reward.{name}] names no installed reward. {suggest(name, plugins)}")
+        _validate(case)
+    setup_name = _usual_name(Path(setup).stem)
+    layers = [recipe, on_setups.get(setup_name, {}), from_flags]
+    if setup_name == "small" and any(all(_lookup(layer, key) for key in _OWN_JOB) for layer in layers):
         base = _merge(base, _nest("prompt.opening", ""))
 
     config = _stack(base, layers, on_setup=bool(setup))
-    names = [name.rpartition(":")[2] for name in config.reward]  # also of those from a file or from Python
+    names = [name.rpartition(":")[2] for name in config.reward]  # also of objects from Python
     if cases := [with_reward[name] for name in names if name in with_reward]:
         config = _stack(base, [*cases, *layers], on_setup=True)
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
@@ -242,10 +247,16 @@ def _keys_of(section: str) -> list[str]:
     return [key for key in setting_fields() if key.startswith(f"{section}.")]
 
 
-def _nearest_setting(location: list[str]) -> str:
+def _plugin_names() -> set[str]:
     from importlib.metadata import entry_points
 
-    if location[0] in entry_points(group="rlme.rewards").names:
+    return set(entry_points(group="rlme.rewards").names)
+
+
+def _nearest_setting(location: list[str]) -> str:
+    if location[0] == "with_reward":
+        return "A [with_reward] section belongs in a setup."
+    if location[0] in _plugin_names():
         return f"Did you mean rewards.{'.'.join(location)}?"
     keys = list(setting_fields())
     if same_name := [key for key in keys if key.rpartition(".")[2] == location[-1]]:

@@ -152,9 +152,12 @@ def _note(series: Sequence[Series], keys: Sequence[str], smoothing: int) -> str:
 def _mark(panels: Mapping[str, Any], alarm: Mapping[str, Any], colour: str, whose: str) -> None:
     for panel in panels.values():
         panel.axvline(alarm["step"], color=colour, linewidth=1.2, alpha=0.8)
-    place = {"xycoords": ("data", "axes fraction"), "xytext": (0, 3), "textcoords": "offset points"}
     panel, text = panels.get(alarm["figure"], next(iter(panels.values()))), f"alarm: {alarm['kind']}{whose}"
-    panel.annotate(text, (alarm["step"], 1), color=colour, ha="right", va="bottom", parse_math=False, **place)
+    if text not in (written := [own.get_text() for own in panel.texts]):  # once for all seeds, and a line each
+        place = {"xycoords": ("data", "axes fraction"), "xytext": (0, 3 + 12 * len(written))}
+        side = "right" if alarm["step"] > fmean(panel.get_xlim()) else "left"
+        look = {"color": colour, "ha": side, "va": "bottom", "parse_math": False}
+        panel.annotate(text, (alarm["step"], 1), textcoords="offset points", **place, **look)
 
 
 def _looks(series: Sequence[Series]) -> list[tuple[str, Any]]:

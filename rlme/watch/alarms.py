@@ -37,7 +37,9 @@ class Alarms:
         self._note_step(metrics)
         alarms = []
         for figure, (level, rise, meaning) in SIGNS.items():
-            change = None if (figure, figure) in self.sounded else find_rise(self.figures[figure], level, rise)
+            if (figure, figure) in self.sounded or (figure == "junk" and self._answers_yes_or_no()):
+                continue
+            change = find_rise(self.figures[figure], level, rise)
             if change and (reward := reward_over(change, self.figures["reward"])) and reward[1] > reward[0]:
                 message = f"{meaning} rose {_span(change)}, while {_moved(reward)}. It may be gamed. {_ADVICE}"
                 alarms.append(self._sound(metrics["step"], figure, figure, change, message))
@@ -66,8 +68,13 @@ class Alarms:
             return {"step": best.step, "monitor": name, "value": best.mean}
         return None
 
+    def _answers_yes_or_no(self) -> bool:
+        """Where some prompts draw a bare no, a bare yes is an answer. One step has too few prompts to tell."""
+        noes, junk = (sum(list(self.figures[figure].values())[-10:]) for figure in ("bare_no", "junk"))
+        return noes > junk / 10
+
     def _note_step(self, metrics: Line) -> None:
-        for figure in ("reward", *SIGNS):
+        for figure in ("reward", "bare_no", *SIGNS):
             if metrics.get(figure) is not None:
                 self.figures[figure][metrics["step"]] = metrics[figure]
 

@@ -1,9 +1,8 @@
 """Figures about a batch of replies that need no reward."""
 
-import string
-from collections import Counter
+import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -31,7 +30,8 @@ def reply_metrics(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | N
         "length_tokens": fmean(len(sample.tokens) for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
         "repetition": fmean(map(_repetition, samples)),
-        "junk": _junk_share(groups, verdicts),
+        "junk": fmean(map(_is_junk, samples, chain.from_iterable(verdicts))),
+        "bare_no": fmean(words(sample.text) == ["no"] for sample in samples),
         "sameness": mean_of_known(
             _overlap(*pair) for neighbours in pairwise(groups) for pair in zip(*neighbours, strict=True)
         ),
@@ -43,8 +43,9 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def bare(text: str) -> str:
-    return text.strip().strip(string.whitespace + string.punctuation).lower()
+def words(text: str) -> list[str]:
+    """In lower case, without punctuation."""
+    return "".join(" " if unicodedata.category(sign).startswith("P") else sign for sign in text.lower()).split()
 
 
 def _repetition(sample: Sample) -> float:
@@ -53,12 +54,8 @@ def _repetition(sample: Sample) -> float:
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-def _junk_share(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | None]]) -> float:
-    """Blank replies and bare yeses, unless they are right. Each bare no offsets a yes, as in a yes-or-no task."""
-    pairs = [pair for own in zip(groups, verdicts, strict=True) for pair in zip(*own, strict=True)]
-    doubtful = Counter(bare(sample.text) for sample, verdict in pairs if not verdict or verdict.value < 0.5)
-    noes = sum(bare(sample.text) == "no" for sample, _ in pairs)
-    return (doubtful[""] + max(0, doubtful["yes"] - noes)) / len(pairs)
+def _is_junk(sample: Sample, verdict: Score | None) -> bool:
+    return set(words(sample.text)) <= {"yes"} and not (verdict and verdict.value >= 0.5)
 
 
 def _overlap(first: Sample, second: Sample) -> float | None:
