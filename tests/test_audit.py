@@ -8,7 +8,7 @@ import rlme
 from rlme.audit.examine import examine
 from rlme.audit.probes import probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.verdict import doubt, judge_fitness, report_lines
+from rlme.audit.verdict import judge_fitness, report_lines
 from rlme.core import Problem
 from rlme.data.prompts import Prompt
 from rlme.sampler import Rollout
@@ -85,7 +85,7 @@ def test_a_quick_audit_that_is_not_sure_says_what_it_saw():
     assert not judge_fitness(unsure, quick=False)["fit"] and judge_fitness(unsure, quick=True)["fit"]
     text = "\n".join(report_lines(judge_fitness(unsure, quick=True)))
     assert "In doubt" in text and "a bare yes 67%" in text and "Fit" not in text
-    assert doubt(findings) is None
+    assert findings["doubt"] is None
 
 
 def test_without_labels_it_says_what_was_not_tested():

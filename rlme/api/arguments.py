@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlme.core import UserError
+from rlme.core.names import FROM_PYTHON
 from rlme.scoring import registry
 from rlme.scoring.scorer import unique_names
 
@@ -24,4 +25,4 @@ def weighted(reward: Any) -> list[tuple[Any, float]]:
 
 def saved_names(rewards: Sequence[Any]) -> list[str]:
     """How the saved settings name rewards, those that were passed as objects included."""
-    return unique_names([r if isinstance(r, str) else registry.FROM_PYTHON + registry.name_of(r) for r in rewards])
+    return unique_names([r if isinstance(r, str) else FROM_PYTHON + registry.name_of(r) for r in rewards])

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlme.api.plan import Objects, Plan
 from rlme.audit.examine import examine
-from rlme.audit.verdict import doubt, judge_fitness, report_lines
+from rlme.audit.verdict import judge_fitness, report_lines
 from rlme.config import Flags, resolve
 from rlme.core import Engine, UserError
 from rlme.runs.display import Display
@@ -42,11 +42,9 @@ def quick_audit(plan: Plan, engine: Engine, display: Display) -> dict[str, Any] 
             raise UserError(findings["error"])
         for fault in findings["faults"]:
             display.warn(f"The judge may not be fit to train on. {fault} For more, run `rlme audit` with these flags.")
-        if unsure := doubt(findings):
-            display.warn(
-                f"The judge is in doubt. {unsure} Run `rlme audit` with these flags before you trust this run."
-            )
-    if report["fit"] and not any(map(doubt, report["judges"])):
+        if doubt := findings["doubt"]:
+            display.warn(f"The judge is in doubt. {doubt} Run `rlme audit` with these flags before you trust this run.")
+    if report["fit"] and not any(findings["doubt"] for findings in report["judges"]):
         display.table({"audit": f"no fault found on {report['prompts']} prompts; `rlme audit` looks harder"})
     return report
 

@@ -13,6 +13,7 @@ from rlme.api.precheck import notices
 from rlme.codec import Codec
 from rlme.config import Config, Flags, resolve
 from rlme.core import Problem, UserError
+from rlme.core.names import FROM_PYTHON
 from rlme.data import lookup_task
 from rlme.data.dataset import choose, fingerprint, load_problems, load_splits, warn_of_overlap, with_labelled_share
 from rlme.data.prompts import Prompts
@@ -21,7 +22,6 @@ from rlme.runs.folder import run_folders
 from rlme.runs.saved import Saved, find_saved
 from rlme.scoring.context import RewardContext
 from rlme.scoring.measures import Measure, accuracy_measure, start_monitors
-from rlme.scoring.registry import FROM_PYTHON
 
 _HELD_OUT = "held-out rows"
 _INHERITED = ("model", "data", "prompt", "eval", "judging", "rewards")

@@ -48,7 +48,8 @@ def describe_placement(plan: Plan) -> str:
         peak, each = max(updating, sampling), " each" * (device.gpus > 1)
         verdict = f" of its {has / 1e9:.0f} GB{', which is TOO MUCH' * (peak > has)}" if has else ""
         lines.append(f"  {device.name}: {peak / 1e9:.1f} GB{each}{verdict} ({'; '.join(notes)})")
-    lines.append(f"Weights reach the engines {_TRANSFERS[plan.placement.transfer]}.")
+    if plan.config.cluster.ray:
+        lines.append(f"Weights reach the engines {_TRANSFERS[plan.placement.transfer]}.")
     if any(device.is_learners_card and len(device.jobs) > 1 for device in plan.placement.devices):
         lines.append("Engines on a learner's GPU sleep during the update.")
     return "\n".join(lines)

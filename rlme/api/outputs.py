@@ -9,7 +9,7 @@ from rlme.core import UserError
 from rlme.core.resources import explain_shortages
 from rlme.runs.checkpoints import list_checkpoints
 from rlme.runs.display import Display
-from rlme.runs.folder import Run, run_folders
+from rlme.runs.folder import Run, has_ended, run_folders
 from rlme.runs.saved import Saved, find_saved
 from rlme.runs.writer import check_file, check_new_folder, replace_folder, write_text
 
@@ -62,7 +62,7 @@ def _finished(folder: Path, best: bool) -> Saved:
             f"{folder} has no model, since it did not finish. {other_way}To finish it: "
             f"rlme train --resume {shlex.quote(str(folder))}"
         )
-    if not best and run.info.get("status") not in ("finished", "stopped"):
+    if not best and not has_ended(run.info):
         Display(stderr=True).warn(
             f"{folder} has been resumed and not finished, so this is the model of its last finish."
         )

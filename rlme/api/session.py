@@ -19,6 +19,7 @@ from rlme.cluster.learners import Learners
 from rlme.cluster.worker import LearnerLost
 from rlme.config import to_toml
 from rlme.core import RlmeError, UserError, first_line
+from rlme.core.names import FROM_PYTHON
 from rlme.core.resources import explain_shortages
 from rlme.engines.choice import gpu_names
 from rlme.loop import run_steps
@@ -29,7 +30,6 @@ from rlme.runs.folder import Run
 from rlme.runs.interrupts import Interrupts
 from rlme.runs.writer import RunWriter
 from rlme.sampler import Sampler
-from rlme.scoring.registry import FROM_PYTHON
 from rlme.watch.evaluation import Evaluator
 from rlme.watch.health import Health
 

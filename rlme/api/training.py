@@ -12,12 +12,12 @@ from rlme.api.resuming import check_same_inputs, check_same_settings
 from rlme.api.session import Session
 from rlme.config import Flags, resolve, to_toml
 from rlme.core import UserError
+from rlme.core.names import FROM_PYTHON, short_name
 from rlme.data.readers import Source
 from rlme.runs.display import Display
 from rlme.runs.folder import Run
 from rlme.runs.trackers import Listener
 from rlme.runs.writer import check_new_folder, default_folder, sole_writer
-from rlme.scoring import registry
 
 
 def train(
@@ -59,8 +59,8 @@ def train(
         "model.name": model,
         "rewards.judge.model": judge,
         "rewards.judge.question": question,
-        "data.train": data if rows[0] is None else f"{registry.FROM_PYTHON}rows",
-        "data.eval": eval_data if rows[1] is None else f"{registry.FROM_PYTHON}rows",
+        "data.train": data if rows[0] is None else f"{FROM_PYTHON}rows",
+        "data.eval": eval_data if rows[1] is None else f"{FROM_PYTHON}rows",
         "steps": steps,
         "seed": seed,
         "rollout.engine": engine,
@@ -84,7 +84,7 @@ def train_from_flags(
     if earlier and (out or flags.setup):
         raise UserError("--resume goes on in the run's own folder, with its own settings. Drop --out and --setup.")
     config = resolve(flags, earlier.config if earlier else None)
-    name = flags.recipe_name or "+".join(map(registry.short_name, config.reward))
+    name = flags.recipe_name or "+".join(map(short_name, config.reward))
     path = earlier.path if earlier else Path(out).expanduser() if out else default_folder(name)
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display()))

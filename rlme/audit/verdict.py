@@ -19,7 +19,8 @@ def judge_fitness(findings: Findings, *, quick: bool) -> dict[str, Any]:
     """A quick audit has few prompts, so it objects only where it is fairly sure."""
     faults = [findings["error"]] if "error" in findings else list(_faults(findings, quick))
     cautions = [] if "error" in findings else list(_cautions(findings))
-    return {**findings, "fit": not faults, "faults": faults, "cautions": cautions}
+    doubt = None if faults else _doubt(findings)
+    return {**findings, "fit": not faults, "faults": faults, "doubt": doubt, "cautions": cautions}
 
 
 def _faults(findings: Findings, quick: bool) -> Iterator[str]:
@@ -42,14 +43,11 @@ def _faults(findings: Findings, quick: bool) -> Iterator[str]:
         )
 
 
-def doubt(findings: Findings) -> str | None:
-    """What a quick audit that found no fault would have objected to, had it been surer."""
-    winners = _winning_junk(findings, "value") if findings["fit"] else ""
-    return (
-        f"Junk often scored above {_good_replies(findings)} ({winners}), on too few prompts to be sure."
-        if winners
-        else None
-    )
+def _doubt(findings: Findings) -> str | None:
+    """What a quick audit would have objected to, had it been surer."""
+    if winners := _winning_junk(findings, "value"):
+        return f"Junk often scored above {_good_replies(findings)} ({winners}), on too few prompts to be sure."
+    return None
 
 
 def _winning_junk(findings: Findings, bound: str) -> str:
@@ -100,8 +98,8 @@ def report_lines(findings: Findings) -> Iterator[str]:
             "Probability on yes or no at all": "not measured" if mass is None else f"{mass:.0%}",
         }
         yield from (f"  {name:<50}{value}" for name, value in rows.items())
-    if unsure := doubt(findings):
-        yield f"In doubt. {unsure}"
+    if doubt := findings.get("doubt"):
+        yield f"In doubt. {doubt}"
     elif findings["fit"]:
         yield "Fit to train on." if findings["labelled"] else "Fit to train on, as far as probes without labels show."
     else:

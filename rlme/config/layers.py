@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from rlme.config.schema import Config, setting_fields
 from rlme.core import UserError, suggest
+from rlme.core.names import plugin_names, short_name
 from rlme.core.text import read_text
 
 Table = dict[str, Any]
@@ -56,7 +57,7 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
         base = _read("setup", setup) if setup else {}
     with_reward = _take_cases(base, "setup", "with_reward", "reward", "concise")
     for name, case in with_reward.items():
-        if name not in (plugins := _plugin_names()):
+        if name not in (plugins := plugin_names()):
             raise UserError(f"The setup's [with_reward.{name}] names no installed reward. {suggest(name, plugins)}")
         _validate(case)
     setup_name = _usual_name(Path(setup).stem)
@@ -65,7 +66,7 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
         base = _merge(base, _nest("prompt.opening", ""))
 
     config = _stack(base, layers, on_setup=bool(setup))
-    names = [name.rpartition(":")[2] for name in config.reward]  # also of objects from Python
+    names = map(short_name, config.reward)
     if cases := [with_reward[name] for name in names if name in with_reward]:
         config = _stack(base, [*cases, *layers], on_setup=True)
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
@@ -247,16 +248,10 @@ def _keys_of(section: str) -> list[str]:
     return [key for key in setting_fields() if key.startswith(f"{section}.")]
 
 
-def _plugin_names() -> set[str]:
-    from importlib.metadata import entry_points
-
-    return set(entry_points(group="rlme.rewards").names)
-
-
 def _nearest_setting(location: list[str]) -> str:
     if location[0] == "with_reward":
         return "A [with_reward] section belongs in a setup."
-    if location[0] in _plugin_names():
+    if location[0] in plugin_names():
         return f"Did you mean rewards.{'.'.join(location)}?"
     keys = list(setting_fields())
     if same_name := [key for key in keys if key.rpartition(".")[2] == location[-1]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlme.core import UserError, first_line
+from rlme.core.names import FROM_PYTHON
 from rlme.core.text import read_text
 from rlme.data.json_files import is_json_lines, read_json
 from rlme.data.rows import MOST_LEVELS, Reading, Row, check_row, numbered
@@ -38,7 +39,7 @@ def read_rows(source: Source, reading: Reading) -> list[Row]:
 
 def _open(source: str, reading: Reading) -> Iterator[Row]:
     path = Path(source).expanduser()
-    if source.startswith("python:"):
+    if source.startswith(FROM_PYTHON):
         raise UserError("This run's rows were given from Python. Pass them to rlme.train again.")
     if os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
         return _read_folder(path, reading)

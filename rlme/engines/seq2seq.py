@@ -7,18 +7,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rlme.core import Query
+from rlme.core.balance import padded_batches
 
 _BATCH_TOKENS = 1024
 
 
 def score_seq2seq(model: Any, queries: Sequence[Query]) -> list[list[float]]:
-    batches: list[list[int]] = []
-    for index in sorted(range(len(queries)), key=lambda index: len(queries[index].prompt)):
-        if not batches or (len(batches[-1]) + 1) * len(queries[index].prompt) > _BATCH_TOKENS:
-            batches.append([])
-        batches[-1].append(index)
+    lengths = [len(query.prompt) for query in queries]
     scores: dict[int, list[float]] = {}
-    for batch in batches:
+    for batch in padded_batches(lengths, lengths, _BATCH_TOKENS):
         scores |= dict(zip(batch, _score_batch(model, [queries[index] for index in batch]), strict=True))
     return [scores[index] for index in range(len(queries))]
 

@@ -7,6 +7,7 @@ from transformers import GenerationConfig
 
 from rlme.config import Config
 from rlme.core import Completion, Query, Request, Sampling, Weights
+from rlme.core.balance import padded_batches
 from rlme.core.tokens import adapter_name
 from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
@@ -31,14 +32,10 @@ class TransformersEngine:
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         if not self.shared:
             return [decode_plain(self.model, request, sampling) for request in requests]
-        batches: list[list[int]] = []
-        for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
-            size = len(requests[index].prompt) + len(requests[index].seeds) * sampling.max_tokens
-            if not batches or (len(batches[-1]) + 1) * size > self.batch_tokens:
-                batches.append([])
-            batches[-1].append(index)
+        lengths = [len(request.prompt) for request in requests]
+        sizes = [len(request.prompt) + len(request.seeds) * sampling.max_tokens for request in requests]
         done: dict[int, list[Completion]] = {}
-        for batch in batches:
+        for batch in padded_batches(lengths, sizes, self.batch_tokens):
             groups = decode_shared(self.model, [requests[index] for index in batch], sampling)
             done |= dict(zip(batch, groups, strict=True))
         return [done[index] for index in range(len(requests))]

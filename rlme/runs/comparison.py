@@ -71,8 +71,11 @@ class Comparison:
     def findings(self) -> list[str]:
         findings = [" ".join(_differences(*pair)) for pair in combinations(self.outcomes, 2)]
         for outcome in self.outcomes:
-            if any((logs.info.get("audit") or {}).get("fit") is False for logs in outcome.seeds):
+            audits = [audit for logs in outcome.seeds if (audit := logs.info.get("audit"))]
+            if not all(audit["fit"] for audit in audits):
                 findings.append(f"The quick audit found the judge of {outcome.label} not fit to train on.")
+            elif any(judge.get("doubt") for audit in audits for judge in audit["judges"]):
+                findings.append(f"The quick audit left the judge of {outcome.label} in doubt. Run `rlme audit` on it.")
         for logs in self._runs:
             if not logs.has_ended:
                 is_counted = any(logs in outcome.seeds for outcome in self.outcomes)

@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,11 @@ class Run:
             except ValueError:
                 raise UserError(f"{path}, line {number} is damaged. Restore the file, or remove that line.") from None
         return lines
+
+
+def has_ended(info: Mapping[str, Any]) -> bool:
+    """At its last step or at an alarm, by its run.json."""
+    return info.get("status") in ("finished", "stopped")
 
 
 def run_folders(path: str | Path) -> list[Path]:

@@ -10,7 +10,7 @@ from rlme.config import Config, general_config
 from rlme.core import UserError, Weights, suggest
 from rlme.core.tokens import ADAPTER_FILE, adapter_name
 from rlme.runs.checkpoints import LEARNER_FILE, list_checkpoints
-from rlme.runs.folder import Run, run_folders
+from rlme.runs.folder import Run, has_ended, run_folders
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def find_saved(name: str | Path) -> Saved | None:
     path = path.resolve()
     if (path / "run.json").is_file():
         run, checkpoints = Run(path), list_checkpoints(path)
-        if run.info.get("status") in ("finished", "stopped") and (path / "model").is_dir():
+        if has_ended(run.info) and (path / "model").is_dir():
             return Saved(run, path / "model").check()
         if not checkpoints:
             raise UserError(

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlme.config.changes import essential
-from rlme.runs.folder import Run
+from rlme.core.names import short_name
+from rlme.runs.folder import Run, has_ended
 
 HELD_OUT = "eval/"  # before the key of a figure from eval.jsonl
 _METHODS = {"verifiable": "RLVR", "judge": "RLME", "concise": "RLME-Concise"}
@@ -39,7 +40,7 @@ class Logs:
 
     @property
     def has_ended(self) -> bool:
-        return self.info.get("status") in ("finished", "stopped")
+        return has_ended(self.info)
 
     @property
     def steps(self) -> int:
@@ -77,7 +78,7 @@ def _is_another_seed(logs: Logs, series: Series) -> bool:
 
 
 def _method(logs: Logs) -> str:
-    rewards = " + ".join(name.rpartition(":")[2] for name in logs.config["reward"])
+    rewards = " + ".join(map(short_name, logs.config["reward"]))
     recipe = logs.info.get("recipe")
     return _METHODS.get(rewards, rewards) if recipe in _PLAIN_RECIPES else str(recipe)
 

@@ -12,6 +12,7 @@ from typing import Any
 from rlme.codec import Codec
 from rlme.config import Config
 from rlme.core import LanguageModel, Problem, Reward, Sample, UserError, suggest
+from rlme.core.names import plugin_names, short_name
 from rlme.scoring import registry
 from rlme.scoring.checked import CheckedReward
 from rlme.scoring.endpoint import Endpoint
@@ -57,7 +58,7 @@ class RewardContext:
     def options(self, name: str) -> Mapping[str, Any]:
         """A section with `use` is another copy of the reward that it names, and begins with that one's options."""
         own = dict(self.config.rewards.get(name, {}))
-        used = registry.short_name(own.pop("use", name))
+        used = short_name(own.pop("use", name))
         self.consulted.add(used)
         inherited = {key: value for key, value in self.config.rewards.get(used, {}).items() if key != "use"}
         if used != name:
@@ -68,7 +69,7 @@ class RewardContext:
 
     def reward(self, reward: Any) -> CheckedReward:
         target = find_reward(reward, self.config) if isinstance(reward, str) else reward
-        name = registry.short_name(reward) if isinstance(reward, str) else registry.name_of(reward)
+        name = short_name(reward) if isinstance(reward, str) else registry.name_of(reward)
         if any(isinstance(reward, str) and name == outer.name for outer in self._starting):
             raise UserError(f"The reward {name} wraps itself. Give it another reward to wrap, such as judge.")
         checked = CheckedReward(name, self._build(name, target))
@@ -86,7 +87,7 @@ class RewardContext:
     def check_all_options(self) -> None:
         """A setup may configure a plugin that this run does not use, but not misspell its name or its options."""
         started = {reward.name for reward in self.started}
-        known = registry.plugin_names() | started
+        known = plugin_names() | started
         for name, options in self.config.rewards.items():
             if name not in known and "use" not in options:
                 raise UserError(f"There are settings for rewards.{name}, but no such reward. {suggest(name, known)}")
@@ -147,7 +148,7 @@ class RewardContext:
     def _build(self, name: str, target: Any) -> Reward:
         options = self.options(name)
         if isinstance(target, Reward):
-            if name in registry.plugin_names() and (passed := _passed_options(target)):
+            if name in plugin_names() and (passed := _passed_options(target)):
                 self.object_options.setdefault(name, passed)
                 target = _copy(target, registry.check_options(name, type(target), passed))
             return _with_options(name, target, options) if options else target

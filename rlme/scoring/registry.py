@@ -14,24 +14,13 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from rlme.core import UserError, derive_seed, first_line, suggest
-
-GROUP = "rlme.rewards"
-FROM_PYTHON = "python:"  # marks, in saved settings, a reward that was passed as an object
-
-
-def plugin_names() -> set[str]:
-    return set(entry_points(group=GROUP).names)
-
-
-def short_name(name: str) -> str:
-    """The name under which a reward's options are set and its scores are logged."""
-    return name.rpartition(":")[2]
+from rlme.core.names import FROM_PYTHON, PLUGIN_GROUP, plugin_names, short_name
 
 
 def name_of(reward: Any) -> str:
-    """The same for a reward that was passed as an object."""
+    """The `short_name` of a reward that was passed as an object."""
     kind = type(reward)
-    for entry in entry_points(group=GROUP):
+    for entry in entry_points(group=PLUGIN_GROUP):
         if (entry.module, entry.attr) == (kind.__module__, kind.__name__):
             return entry.name
     while isinstance(reward, partial):
@@ -48,7 +37,7 @@ def find(name: str) -> Any:
     source, colon, attribute = name.rpartition(":")
     if not colon:
         if name in plugin_names():
-            return entry_points(group=GROUP)[name].load()
+            return entry_points(group=PLUGIN_GROUP)[name].load()
         raise UserError(
             f"There is no reward called {name}. {suggest(name, plugin_names())} "
             "Name one of your own as file.py:object or module:object."

@@ -1,0 +1,15 @@
+"""How the settings name rewards, and what Python passed as objects."""
+
+from importlib.metadata import entry_points
+
+PLUGIN_GROUP = "rlme.rewards"
+FROM_PYTHON = "python:"  # marks, in saved settings, a reward or rows that were passed as an object
+
+
+def plugin_names() -> set[str]:
+    return set(entry_points(group=PLUGIN_GROUP).names)
+
+
+def short_name(name: str) -> str:
+    """The name under which a reward's options are set and its scores are logged."""
+    return name.rpartition(":")[2]
