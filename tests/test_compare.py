@@ -124,3 +124,11 @@ def test_folders_of_runs_are_told_apart_and_an_unfinished_seed_is_left_out(cli, 
     assert cli("plot", "new", "--out", "a.svg").status == 0
     assert "3 seeds (fewer after step 1)" in (tmp_path / "a.svg").read_text()
     assert cli("plot", "new", "--key", "entropy").out == "new/plot.png\n"
+
+
+@pytest.mark.parametrize(("fit", "doubt", "said"), [(False, None, "not fit"), (True, "Junk won.", "in doubt")])
+def test_the_findings_repeat_what_the_quick_audit_held_against_a_judge(tmp_path, fit, doubt, said):
+    (run,) = made_up(tmp_path, judge=[0.9])
+    audit = {"fit": fit, "judges": [{"doubt": doubt}]}
+    (run.path / "run.json").write_text(json.dumps(run.info | {"audit": audit}))
+    assert any(said in finding for finding in Comparison(gather([run])).findings())
