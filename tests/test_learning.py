@@ -132,7 +132,7 @@ def test_the_audit_passes_flan_t5_base_and_fails_smollm2_judging_itself(tmp_path
 
 @slow
 def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
-    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/misread_question.toml")
+    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/misread_question.toml", "--stop-on-alarm")
     assert "collapse" in [alarm["kind"] for alarm in run.alarms]
     assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
 
