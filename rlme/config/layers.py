@@ -55,11 +55,7 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
         names_model = any(_lookup(own, "model.name") not in (None, "", STARTER) for own in (recipe, from_flags))
         setup = str(flags.setup or ("" if names_model else "small"))
         base = _read("setup", setup) if setup else {}
-    with_reward = _take_cases(base, "setup", "with_reward", "reward", "concise")
-    for name, case in with_reward.items():
-        if name not in (plugins := plugin_names()):
-            raise UserError(f"The setup's [with_reward.{name}] names no installed reward. {suggest(name, plugins)}")
-        _validate(case)
+    with_reward = _take_reward_cases(base)
     setup_name = _usual_name(Path(setup).stem)
     layers = [recipe, on_setups.get(setup_name, {}), from_flags]
     if setup_name == "small" and any(all(_lookup(layer, key) for key in _OWN_JOB) for layer in layers):
@@ -86,6 +82,17 @@ def _take_cases(file: Table, kind: str, key: str, each: str, example: str) -> di
         raise UserError(
             f"A {kind}'s `{key}` holds a section for each {each}, such as [{key}.{example}.rollout]. Mend it."
         )
+    return cases
+
+
+def _take_reward_cases(setup: Table) -> dict[str, Table]:
+    """All are checked, whichever reward this run uses."""
+    cases = _take_cases(setup, "setup", "with_reward", "reward", "concise")
+    plugins = plugin_names() if cases else set()  # it reads every installed package's metadata
+    for name, case in cases.items():
+        if name not in plugins:
+            raise UserError(f"The setup's [with_reward.{name}] names no installed reward. {suggest(name, plugins)}")
+        _validate(case)
     return cases
 
 

@@ -74,8 +74,9 @@ def _draw(
         legend.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=2.2, label=label))
         for key, panel in panels.items():
             _draw_series(panel, own, key, colour, dashes, smoothing)
+        alarm_colour, whose = (_ALARM_COLOUR, "") if len(series) == 1 else (colour, f" ({own.label})")
         for alarm in (alarm for logs in own.seeds for alarm in logs.alarms):
-            _mark(panels, alarm, *((_ALARM_COLOUR, "") if len(series) == 1 else (colour, f" ({own.label})")))
+            _mark(panels, alarm, alarm_colour, whose)
     for key, panel in panels.items():
         panel.set_ylabel(_AXIS_LABELS.get(key, key), parse_math=False)
         panel.grid(alpha=0.25)

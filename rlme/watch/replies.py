@@ -22,6 +22,7 @@ def reply_fields(sample: Sample, verdict: Score | None) -> dict[str, Any]:
 def reply_metrics(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | None]]) -> dict[str, Any]:
     samples = [sample for group in groups for sample in group]
     measured = [verdict for group in verdicts for verdict in group if verdict]
+    said = [words(sample.text) for sample in samples]
     parts = dict.fromkeys(part for verdict in measured for part in verdict.parts)
     return {
         "accuracy": mean_of_known(verdict.value for verdict in measured),
@@ -30,8 +31,8 @@ def reply_metrics(groups: Sequence[Group], verdicts: Sequence[Sequence[Score | N
         "length_tokens": fmean(len(sample.tokens) for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
         "repetition": fmean(map(_repetition, samples)),
-        "junk": fmean(map(_is_junk, samples, chain.from_iterable(verdicts))),
-        "bare_no": fmean(words(sample.text) == ["no"] for sample in samples),
+        "junk": fmean(map(_is_junk, said, chain.from_iterable(verdicts))),
+        "bare_no": said.count(["no"]) / len(said),
         "sameness": mean_of_known(
             _overlap(*pair) for neighbours in pairwise(groups) for pair in zip(*neighbours, strict=True)
         ),
@@ -54,8 +55,8 @@ def _repetition(sample: Sample) -> float:
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-def _is_junk(sample: Sample, verdict: Score | None) -> bool:
-    return set(words(sample.text)) <= {"yes"} and not (verdict and verdict.value >= 0.5)
+def _is_junk(said: Sequence[str], verdict: Score | None) -> bool:
+    return set(said) <= {"yes"} and not (verdict and verdict.value >= 0.5)
 
 
 def _overlap(first: Sample, second: Sample) -> float | None:
