@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from results import xquad
+from results import own_job, xquad
 from results.publish import ROOT, keep_metrics, write_pages
 
 # Seed 0, of the runs and of the data, is the one that settings were tuned on.
@@ -17,22 +17,29 @@ EXPERIMENTS = {
     "mel": f"grpo mel --seeds 1 {_FRESH} --steps 40",
     "looped": f"grpo looped_rltt --seeds 3 {_FRESH} --model builtin:looped --set model.lora_rank=0 --no-ray",
 }
+_NAMES = [*EXPERIMENTS, *own_job.TABLE_NAMES]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make results", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(EXPERIMENTS)}; else all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)}; else all")
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="where the runs go")
     parser.add_argument("--xquad", type=Path, default=ROOT.parent / "shared/data/xquad/xquad.en.json")
+    parser.add_argument("--banking77", type=Path, default=ROOT.parent / "shared/data/banking77/train.csv")
     parser.add_argument("--seed", help="train this seed alone, and keep the others' metrics as they are")
     parser.add_argument("--no-training", action="store_true", help="only rewrite the tables and figures")
     asked = parser.parse_args()
-    names = [] if asked.no_training else asked.names or list(EXPERIMENTS)
-    if unknown := set(names) - set(EXPERIMENTS):
-        parser.error(f"There is no experiment {min(unknown)}. Choose from: {', '.join(EXPERIMENTS)}.")
+    names = [] if asked.no_training else asked.names or _NAMES
+    if unknown := set(names) - set(_NAMES):
+        parser.error(f"There is no experiment {min(unknown)}. Choose from: {', '.join(_NAMES)}.")
     if "xquad" in names and not asked.xquad.is_file():
         parser.error(f"There is no file {asked.xquad}. Give XQuAD's xquad.en.json as --xquad.")
+    if set(names) & set(own_job.TABLE_NAMES) and not asked.banking77.is_file():
+        parser.error(f"There is no file {asked.banking77}. Give BANKING77's train.csv as --banking77.")
     for name in names:
+        if name in own_job.TABLE_NAMES:
+            own_job.keep_figures(name, asked.banking77, asked.out / name)
+            continue
         folder, flags = asked.out / name, EXPERIMENTS[name].split()
         if asked.seed:
             flags += ["--seeds", "1", "--seed", asked.seed]

@@ -8,6 +8,7 @@ from typing import Any
 
 import tomli_w
 
+from results import own_job
 from rlme import Run
 from rlme.runs.comparison import Comparison
 from rlme.runs.plots import plot_runs
@@ -65,7 +66,9 @@ def kept_runs(name: str) -> list[Run]:
 
 def with_tables(page: str) -> str:
     def table(found: re.Match[str]) -> str:
-        header, *rows = Comparison(gather(kept_runs(found["name"]))).table()
+        name = found["name"]
+        is_own_job = name in own_job.TABLE_NAMES
+        header, *rows = own_job.table(name) if is_own_job else Comparison(gather(kept_runs(name))).table()
         lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
         return found["mark"] + "".join(lines)
 

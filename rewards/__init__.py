@@ -6,6 +6,7 @@ from .format_only import FormatOnly
 from .judge import Judge
 from .judge_prompt import Question
 from .majority_vote import MajorityVote
+from .on_task import OnTask
 from .overlong import Overlong
 from .text_match import F1, ExactMatch
 from .verifiable import Verifiable
@@ -17,6 +18,7 @@ __all__ = [
     "FormatOnly",
     "Judge",
     "MajorityVote",
+    "OnTask",
     "Overlong",
     "Question",
     "Random",

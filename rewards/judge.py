@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from rlme import Context, Group, LanguageModel, Reward, Sample, Score, UserError
 
 from .anchors import Anchors
 from .judge_prompt import TEMPLATE, JudgePrompt, Question
+from .question_form import is_yes_or_no
 from .verdicts import Verdict, read_verdicts
 
 CORRECTNESS = "Does the response correctly answer the question?"
@@ -22,14 +23,21 @@ _MODEL_NAMES = {"self": "the model's frozen self", "live": "the model as it trai
 
 @dataclass(eq=False)
 class Judge(Reward):
-    """The sum, over judges and questions, of their weights times the log-probability of yes."""
+    """The sum, over judges and questions, of their weights times the log-probability of yes.
+
+    A P(yes) above `enough` earns no more, so that overdoing what the question asks for does not pay. One below `floor`
+    earns no less, since how surely a judge says no is mostly noise. Where either, or `shows_problem`, is `auto`, the
+    audit measures what suits this judge and writes it into `chosen`.
+    """
 
     question: str | Question | list[str | Question] | None = None
     _: KW_ONLY
     extra_questions: Sequence[str | Question] = ()
     model: str | list[str] | dict[str, float] | None = None
     sees: Literal["reply", "answer"] | None = None
-    shows_problem: Literal["always", "as_needed"] = "always"
+    shows_problem: Literal["auto", "always", "never", "as_needed"] = "auto"
+    enough: Literal["auto"] | float = 1.0
+    floor: Literal["auto"] | float = "auto"
     template: str = TEMPLATE
     normalise: bool = True
     yes: str = "yes"
@@ -50,11 +58,18 @@ class Judge(Reward):
             raise UserError("rewards.judge.question is an empty list. Give at least one question.")
         shown = [self.sees or "reply"] * len(asked) + ["reply"] * len(self.extra_questions)
         self._prompts = [
-            JudgePrompt(question, self.template, self.yes, self.no, sees, self.shows_problem)
+            JudgePrompt(question, self.template, self.yes, self.no, sees)
             for question, sees in zip(questions, shown, strict=True)
         ]
-        if self.anchor and not any(prompt.shows_answer for prompt in self._prompts):
-            raise UserError("rewards.judge.anchor has no effect, since the template never shows {{ answer }}. Add it.")
+        self._check_options(context)
+        first_question = self._prompts[0].question.text
+        self.own_question = "" if first_question == CORRECTNESS else first_question
+        self.chosen: dict[str, Any] = {"shows_problem": self.shows_problem, "enough": self.enough, "floor": self.floor}
+        if self.floor == "auto" and self.enough != "auto":
+            self.chosen["floor"] = 0.0
+        # Correctness cannot be judged without the problem, and a user's template shows what it shows.
+        if self.shows_problem == "auto" and (CORRECTNESS in questions or self.template != TEMPLATE):
+            self.chosen["shows_problem"] = "always"
         self.labels = "optional" if self.anchor else "hidden"
         self._anchors = Anchors(self.anchor, context)
         self._judges = [(context.model(name), weight) for name, weight in self._model_weights().items()]
@@ -68,8 +83,7 @@ class Judge(Reward):
         names = [_MODEL_NAMES.get(model.name, model.name) for model, _ in self._judges]
         shown = "only the extracted answer" if self.sees == "answer" else "the whole reply"
         shown = shown if self.template == TEMPLATE else "your template"
-        if self._has_bare_rows and any(prompt.hides_problem for prompt in self._prompts):
-            shown += ", without its prompt (rewards.judge.shows_problem),"
+        shown += self._describe_view()
         if self.anchor:
             shown += f" (and, for {self._anchors.share:.1%} of the rows, the reference)"
         questions = " and ".join(f'"{prompt.question.text}"' for prompt in self._prompts)
@@ -81,13 +95,44 @@ class Judge(Reward):
         samples = [sample for group in groups for sample in group]
         by_judge = [self._ask(model, samples) for model, _ in self._judges]
         if self._is_first_batch:
-            self._is_first_batch = False
             self._check_first_batch(samples, by_judge)
+            self._is_first_batch = False
         scores = iter(
             self._combine(sample, [[verdicts[index] for verdicts in by_question] for by_question in by_judge])
             for index, sample in enumerate(samples)
         )
         return [[next(scores) for _ in group] for group in groups]
+
+    def _check_options(self, context: Context) -> None:
+        if self.anchor and not any(prompt.shows_answer for prompt in self._prompts):
+            raise UserError("rewards.judge.anchor has no effect, since the template never shows {{ answer }}. Add it.")
+        if self.enough != "auto" and not 0 < self.enough <= 1:
+            raise UserError(
+                f"rewards.judge.enough cannot be {self.enough}. Give the P(yes) at which a reply is paid in full, "
+                "such as 0.6, or auto; 1 turns the cap off."
+            )
+        if self.floor != "auto" and not 0 <= self.floor < (1 if self.enough == "auto" else self.enough):
+            raise UserError(
+                f"rewards.judge.floor cannot be {self.floor}. Give 0, or a P(yes) below the judge's enough."
+            )
+        for prompt in self._prompts:
+            if {prompt.yes.lower(), prompt.no.lower()} == {"yes", "no"} and not is_yes_or_no(prompt.question.text):
+                context.warn(
+                    f'"{prompt.question.text}" does not read as a yes/no question, and the reward is only the '
+                    'probability of "yes". Ask it so that yes is what you want, as in "Is the response polite?".'
+                )
+
+    def _describe_view(self) -> str:
+        view = self.chosen["shows_problem"]
+        if view == "auto":
+            return ", with or without its prompt as the audit finds best,"
+        hides_by_keyword = self._has_bare_rows and any(prompt.hides_by_keyword for prompt in self._prompts)
+        if view == "never" or (view == "as_needed" and hides_by_keyword):
+            return ", without its prompt (rewards.judge.shows_problem),"
+        return ""
+
+    def _render(self, prompt: JudgePrompt, sample: Sample, place: str = "a sample") -> str:
+        return prompt.render(sample, self._anchors.reference(sample), self.chosen["shows_problem"], place)
 
     def _model_weights(self) -> dict[str, float]:
         """A list of judges is averaged."""
@@ -100,7 +145,7 @@ class Judge(Reward):
 
     def _check_fit(self, place: str, problem: Sample, surely_fits: int) -> None:
         for prompt in self._prompts:
-            text = prompt.render(problem, self._anchors.reference(problem), place)
+            text = self._render(prompt, problem, place)
             for model, _ in self._judges:
                 if len(text.encode()) > surely_fits and (room := model.room(text)) < 1:
                     raise UserError(
@@ -115,7 +160,7 @@ class Judge(Reward):
             by_targets[prompt.yes, prompt.no].append(prompt)
         found: dict[JudgePrompt, list[Verdict | None]] = {}
         for (yes, no), prompts in by_targets.items():
-            texts = [prompt.render(s, self._anchors.reference(s)) for s in samples for prompt in prompts]
+            texts = [self._render(prompt, sample) for sample in samples for prompt in prompts]
             verdicts = read_verdicts(model, texts, yes, no, self.any_spelling)
             found |= {prompt: verdicts[index :: len(prompts)] for index, prompt in enumerate(prompts)}
         return [found[prompt] for prompt in self._prompts]
@@ -128,7 +173,8 @@ class Judge(Reward):
                     return Score(math.nan)
                 weight = judge_weight * prompt.question.weight
                 share = verdict.share(self.min_mass) if verdict else -math.inf
-                total += weight * max(share if self.normalise or not verdict else verdict.yes, LOWEST)
+                log_yes = share if self.normalise or not verdict else verdict.yes
+                total += weight * self._pay(log_yes)
                 log_confidence, weights = log_confidence + weight * share, weights + weight
                 masses += [verdict.mass] if verdict else []
                 parts[f"p_yes/judge{j}/question{k}"] = math.exp(share)
@@ -140,6 +186,14 @@ class Judge(Reward):
         if self.anchor:
             summary["anchored"] = float(self._anchors.reference(sample) is not None)
         return Score(total, summary | (parts if len(parts) > 1 else {}), confidence)
+
+    def _pay(self, log_yes: float) -> float:
+        enough, floor = self.chosen["enough"], self.chosen["floor"]
+        if enough not in ("auto", 1):
+            log_yes = min(log_yes, math.log(enough))
+        if floor not in ("auto", 0):
+            log_yes = max(log_yes, math.log(floor))
+        return max(log_yes, LOWEST)
 
     def _check_first_batch(self, samples: list[Sample], by_judge: list[list[list[Verdict | None]]]) -> None:
         for (model, _), by_question in zip(self._judges, by_judge, strict=True):

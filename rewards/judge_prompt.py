@@ -25,6 +25,7 @@ TEMPLATE = """\
 
 {% endif %}{{ question }} Answer {{ yes }} or {{ no }}.
 """
+# For `shows_problem = "as_needed"`, which keeps the prompt where the question has one of these words.
 _ABOUT_THE_PROBLEM = re.compile(
     r"correct|\b(?:right|wrong|true|accura|mistake|error|question|prompt|request|problem|instruction|task|user|ask"
     r"|relevan|topic|help|useful|complete|solv|valid|appropriate|answer(?:s|ed)\b)",
@@ -49,14 +50,11 @@ class Question:
 class JudgePrompt:
     """Values go in once, as text: nothing in a reply is ever read as a template."""
 
-    def __init__(
-        self, question: str | Question, template: str, yes: str, no: str, sees: str, shows_problem: str = "always"
-    ) -> None:
+    def __init__(self, question: str | Question, template: str, yes: str, no: str, sees: str) -> None:
         self.question = question if isinstance(question, Question) else Question(question)
         self.yes, self.no, self.sees = self.question.yes or yes, self.question.no or no, sees
-        is_needed = _ABOUT_THE_PROBLEM.search(self.question.text)
         self._is_our_template = template == TEMPLATE
-        self.hides_problem = self._is_our_template and shows_problem == "as_needed" and not is_needed
+        self.hides_by_keyword = self._is_our_template and not _ABOUT_THE_PROBLEM.search(self.question.text)
         if not self.question.text.strip():
             raise UserError('The question for the judge is empty. Give one, such as --question "Is the reply polite?".')
         if not 0 < self.question.weight < math.inf:
@@ -78,14 +76,17 @@ class JudgePrompt:
             )
         self.shows_answer = "answer" in shown | in_facts
 
-    def render(self, sample: Sample, reference: str | None, place: str = "a sample") -> str:
+    def render(
+        self, sample: Sample, reference: str | None, shows_problem: str = "always", place: str = "a sample"
+    ) -> str:
         sample = sample.without_labels()  # an anchored judge is given them all, and shows only `reference`
         reply, extracted = sample.text.strip(), sample.extracted or "none"
-        is_alone = self.hides_problem and not sample.context and not reference
+        is_spared = shows_problem == "as_needed" and self.hides_by_keyword and not sample.context
+        is_alone = (shows_problem == "never" or is_spared) and not reference
         # flan-t5 rates a pair of quotes with no word in it above an ordinary reply, and training finds that.
         is_blank = self._is_our_template and all(unicodedata.category(own)[0] in "PZC" for own in reply)
         values = {
-            "context": sample.context,
+            "context": "" if is_alone else sample.context,
             "problem": "" if is_alone else sample.question,
             "response": extracted if self.sees == "answer" else "Nothing." if is_blank else reply,
             "reply": reply,

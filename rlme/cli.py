@@ -45,6 +45,9 @@ Data = Annotated[
     str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, CSV, TSV, xlsx, Parquet, txt, a dataset or a hub name.")
 ]
 EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
+Pairs = Annotated[
+    str | None, Option(metavar="FILE", help="Your own better and worse replies, as prompt, chosen and rejected.")
+]
 Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")]
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
 Address = Annotated[str | None, Option(metavar="HOST:PORT|auto", help="A Ray cluster to join, from one of its nodes.")]
@@ -75,6 +78,7 @@ _KEYS = {
     "question": "rewards.judge.question",
     "data": "data.train",
     "eval_data": "data.eval",
+    "pairs": "audit.pairs",
     "engine": "rollout.engine",
     "workers": "rollout.workers",
     "learners": "learner.workers",
@@ -124,6 +128,7 @@ def train(
     question: Question = None,
     data: Data = None,
     eval_data: EvalData = None,
+    pairs: Pairs = None,
     steps: Steps = None,
     seed: Seed = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
@@ -141,7 +146,7 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")] = False,
 ) -> None:
     """Train a model, and leave its curves, logs and weights in a run folder."""
-    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
+    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data, "pairs": pairs}
     running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None}
     running |= {"workers": workers, "learners": learners, "address": address}
     watching = {"monitor": monitor, "monitor_judge": monitor_judge, "stop_on_alarm": stop_on_alarm or None}
@@ -165,6 +170,7 @@ def audit(
     question: Question = None,
     data: Data = None,
     eval_data: EvalData = None,
+    pairs: Pairs = None,
     seed: Seed = None,
     engine: Engine = None,
     address: Address = None,
@@ -172,15 +178,15 @@ def audit(
     assignments: Set = None,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
-    """Check whether a judge is fit to train on. The exit status is 1 where it is not."""
+    """Show what a judge likes, and check it before training. The exit status is 1 where it is found not fit."""
     from rlme.api.auditing import audit_from_flags
 
-    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data}
+    task = {"reward": reward, "model": model, "judge": judge, "question": question, "data": data, "pairs": pairs}
     running = {"seed": seed, "engine": engine, "address": address, "ray": False if no_ray else None}
     report = audit_from_flags(_flags(recipe, setup, assignments, **task, **running, eval_data=eval_data), as_json)
     if as_json:
         _print_lines([report])
-    raise typer.Exit(0 if report["fit"] else 1)
+    raise typer.Exit(1 if report["fit"] is False else 0)
 
 
 @app.command()
@@ -196,6 +202,7 @@ def compare(
     question: Question = None,
     data: Data = None,
     eval_data: EvalData = None,
+    pairs: Pairs = None,
     steps: Steps = None,
     out: Annotated[Path, Option(metavar="DIR", help="Holds the runs and the results.")] = Path("runs/compare"),
     engine: Engine = None,
@@ -216,7 +223,9 @@ def compare(
     task = {"model": model, "judge": judge, "question": question, "data": data, "eval_data": eval_data}
     running = {"steps": steps, "seed": seed, "engine": engine, "ray": False if no_ray else None, "log_to": log_to}
     running |= {"workers": workers, "learners": learners, "address": address}
-    flags = _flags(None, setup, assignments, **task, **running, monitor=monitor, monitor_judge=monitor_judge)
+    flags = _flags(
+        None, setup, assignments, **task, **running, monitor=monitor, monitor_judge=monitor_judge, pairs=pairs
+    )
     recipes = recipes or ["rlvr", "rlme", "rlme_concise"]
     for recipe in recipes:
         _refuse_mistakes(replace(flags, recipe=recipe))
@@ -253,6 +262,20 @@ def report(
     print(report(runs, out, target))
 
 
+@app.command()
+def review(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    count: Annotated[int, Option(min=0, help="The most pairs to ask about this time.")] = 20,
+    save_pairs: Annotated[
+        Path | None, Option(metavar="FILE", help="A new JSONL file for your choices, which --pairs reads.")
+    ] = None,
+) -> None:
+    """Pick the better of each pair of held-out replies, before and after, blind. Your answers enter the verdict."""
+    from rlme.api.reviewing import review
+
+    review(run.expanduser(), count, save_pairs.expanduser() if save_pairs else None)
+
+
 @app.command("eval")
 def evaluate(
     models: Annotated[
@@ -280,9 +303,10 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="The chart; radar.png for several models on several datasets.")
     ] = None,
     replies: Annotated[Path | None, Option(metavar="FILE", help="A new JSONL file for every reply.")] = None,
+    show: Annotated[int, Option(min=0, help="Problems whose replies are printed side by side.")] = 5,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,
 ) -> None:
-    """Measure greedy accuracy, avg@k, pass@k, majority vote and length, with intervals."""
+    """Measure greedy accuracy, avg@k, pass@k, majority vote and length, and each model's paired difference."""
     if temperature == 0:
         raise UserError("A greedy reply is always drawn. For that alone, pass --samples 0 in place of --temperature 0.")
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
@@ -297,6 +321,7 @@ def evaluate(
         samples=samples,
         radar=out,
         replies=replies,
+        shown=show,
         as_json=as_json,
     )
     evaluate(models, flags, asked)
@@ -311,12 +336,13 @@ def score(
     model: Model = None,
     judge: Judge = None,
     question: Question = None,
+    pairs: Pairs = None,
     assignments: Set = None,
 ) -> None:
     """Score replies from a file, and print a JSON line for each."""
     from rlme.api.inspection import score_file
 
-    flags = _flags(recipe, setup, assignments, reward=reward, model=model, judge=judge, question=question)
+    flags = _flags(recipe, setup, assignments, reward=reward, model=model, judge=judge, question=question, pairs=pairs)
     _print_lines(score_file(file, flags))
 
 
@@ -338,7 +364,7 @@ def data(
 def export(
     run: Annotated[Path, Argument(help="A finished run's folder, or a checkpoint in a run.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
-    best: Annotated[bool, Option("--best", help="The weights with the best monitor reading, not the last.")] = False,
+    best: Annotated[bool, Option("--best", help="The weights with the best held-out reading.")] = False,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,

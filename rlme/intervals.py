@@ -1,12 +1,15 @@
-"""Means with their 95% intervals."""
+"""Means with their 95% intervals, and changes over paired problems."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean, pvariance, stdev
 from typing import Any, NamedTuple
 
 _Z = 1.96
+_Z_BEYOND_NOISE = 2.58  # chance passes it, in a given direction, once in 200 times
+FEWEST_PAIRS = math.ceil(_Z_BEYOND_NOISE**2)  # with fewer, no change can
 
 
 class Interval(NamedTuple):
@@ -31,6 +34,37 @@ class Interval(NamedTuple):
     def text(self, places: int) -> str:
         value, low, high = (f"{number:z.{places}f}" for number in self)
         return f"{value} ({low} to {high})" if self.is_known else value
+
+
+@dataclass(frozen=True)
+class Paired:
+    """How one figure changed, over problems that were measured both before and after."""
+
+    before: float
+    after: float
+    difference: Interval
+    count: int
+    z: float  # of the test that flips each problem's change at random; for values of 0 and 1, McNemar's
+
+    @property
+    def rose(self) -> bool:
+        return self.z >= _Z_BEYOND_NOISE
+
+    @property
+    def fell(self) -> bool:
+        return self.z <= -_Z_BEYOND_NOISE
+
+
+def paired(before: Sequence[float | None], after: Sequence[float | None]) -> Paired | None:
+    """None where no problem has both values."""
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not None and new is not None]
+    if not pairs:
+        return None
+    # Rounding differs with a batch's make-up, and is no change.
+    changes = [0.0 if math.isclose(old, new, rel_tol=1e-4) else new - old for old, new in pairs]
+    z = sum(changes) / (math.hypot(*changes) or 1)
+    olds, news = zip(*pairs, strict=True)
+    return Paired(fmean(olds), fmean(news), of_values(changes), len(pairs), z)
 
 
 def as_json(figures: Mapping[str, Interval]) -> dict[str, Any]:

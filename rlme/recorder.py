@@ -17,6 +17,7 @@ from rlme.watch.alarms import Alarms
 from rlme.watch.evaluation import Evaluator
 from rlme.watch.health import Health
 from rlme.watch.replies import mean_of_known, reply_fields, reply_metrics
+from rlme.watch.signs import find_signs
 
 _SECONDS_BETWEEN_PLOTS = 60
 
@@ -50,6 +51,7 @@ class Recorder:
         evals = writer.run.evals
         self.alarms = Alarms(writer.run.metrics, evals, writer.run.alarms)
         self._evaluated = {line["step"] for line in evals}
+        self._untrained = [reply for reply in writer.run.eval_rollouts if reply["step"] == 0]
         self.should_stop = False
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._work = 0.0  # the part of this step that is not overhead
@@ -122,10 +124,14 @@ class Recorder:
         self.display.phase("evaluate")
         began = time.monotonic()
         line, replies = self.evaluator.evaluate(step)
+        if step == 0:
+            self._untrained = replies
+        signs = find_signs(self._untrained, replies) if len(self._untrained) == len(replies) else []
+        line["signs"] = [shown.sign.kind for shown in signs]
         self.writer.append("eval_rollouts", replies)
         self.writer.append("eval", [line])
         self.display.evaluation(line)
-        self._sound(self.alarms.after_evaluation(line))
+        self._sound([*self.alarms.after_evaluation(line), *self.alarms.after_signs(step, signs)])
         if self.config.monitor.keep_best and (best := self.alarms.best()) and best["step"] == step:
             self.saver.best(best)
         self.saver.mark(step, self.should_stop)

@@ -1,6 +1,6 @@
 """Draws groups of samples for prompts: tokens for the learner, text for rewards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rlme.codec import Codec
@@ -9,6 +9,8 @@ from rlme.core import Completion, Engine, Request, Sample, Sampling, derive_seed
 from rlme.data.dataset import batch_indices
 from rlme.data.prompts import Prompt, Prompts
 from rlme.scoring.samples import make_sample
+
+_AUDIT_PROMPTS_AT_ONCE = 12
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,15 @@ class Sampler:
         prompts = self._prompts_of(step, derive_seed("resample", self.config.seed, attempt))
         return self._sample_groups(prompts[:count], step, attempt)
 
-    def for_audit(self, count: int) -> list[Rollout]:
-        """Rows with labels first, since they tell an audit the most."""
+    def for_audit(self, count: int) -> Iterator[list[Rollout]]:
+        """A few groups at a time, so that progress can be shown. Rows with labels first: they tell the most."""
         order = batch_indices(len(self.prompts), len(self.prompts), derive_seed("audit", self.config.seed), 1)
         problems = self.prompts.problems
         distinct = {(problems[row].history, problems[row].context, problems[row].question): row for row in order}
         rows = sorted(distinct.values(), key=lambda row: not problems[row].answers)[:count]
-        return self._sample_groups([self.prompts[row] for row in rows], 0)
+        for start in range(0, len(rows), _AUDIT_PROMPTS_AT_ONCE):
+            prompts = [self.prompts[row] for row in rows[start : start + _AUDIT_PROMPTS_AT_ONCE]]
+            yield self._sample_groups(prompts, 0, first_place=start)
 
     def greedy(self, prompts: Sequence[Prompt]) -> list[Rollout]:
         return self.draw(prompts, [(0,)] * len(prompts), temperature=0)
@@ -68,11 +72,11 @@ class Sampler:
     def _prompts_of(self, step: int, seed: int) -> list[Prompt]:
         return [self.prompts[row] for row in batch_indices(len(self.prompts), self.config.rollout.prompts, seed, step)]
 
-    def _sample_groups(self, prompts: Sequence[Prompt], *occasion: int) -> list[Rollout]:
+    def _sample_groups(self, prompts: Sequence[Prompt], *occasion: int, first_place: int = 0) -> list[Rollout]:
         settings, seed = self.config.rollout, self.config.seed
         seeds = [
             tuple(derive_seed("sample", seed, *occasion, place, sample) for sample in range(settings.samples))
-            for place in range(len(prompts))
+            for place in range(first_place, first_place + len(prompts))
         ]
         return self.draw(prompts, seeds, settings.temperature)
 

@@ -1,7 +1,8 @@
 import json
+import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 from helpers import SHARED_DATA
@@ -10,6 +11,7 @@ from tiny import save_model
 import rlme
 from rlme.cli import main
 from rlme.data.lookup_task import lookup_rows
+from rlme.scoring.context import RewardContext
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that it makes
 
@@ -56,6 +58,49 @@ def train(tiny, tmp_path):
 
 
 @dataclass
+class Scripted:
+    """A model whose probabilities are given by a function of the prompt. It keeps what it was shown."""
+
+    name: str
+    probabilities: object
+    prompts: list = field(default_factory=list)
+
+    def count_tokens(self, text):
+        return 1
+
+    def close(self):
+        pass
+
+    def room(self, prompt):
+        return 1000
+
+    def logprobs(self, prompts, replies):
+        self.prompts += prompts
+        tables = [self.probabilities(prompt) for prompt in prompts]
+        return [[math.log(table[reply]) if reply in table else -math.inf for reply in replies] for table in tables]
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    models = {}
+    real_model = RewardContext.model
+
+    def model(context, name):
+        if name not in models:
+            return real_model(context, name)
+        context._endpoints["://"] = models[name]  # like an endpoint, it needs no worker
+        return real_model(context, "://")
+
+    monkeypatch.setattr(RewardContext, "model", model)
+
+    def add(name="self", probabilities=lambda prompt: {"yes": 0.5, "no": 0.5}):
+        models[name] = Scripted(name, probabilities)
+        return models[name]
+
+    return add
+
+
+@dataclass
 class Outcome:
     status: int
     out: str
@@ -91,5 +136,5 @@ def no_weights(monkeypatch):
 @pytest.fixture
 def public_data():
     if not SHARED_DATA.is_dir():
-        pytest.skip("GSM8K, MATH-500 and XQuAD are not in ../shared/data")
+        pytest.skip("GSM8K, MATH-500, XQuAD and BANKING77 are not in ../shared/data")
     return SHARED_DATA

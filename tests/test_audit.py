@@ -6,12 +6,12 @@ from helpers import config_for
 
 import rlme
 from rlme.audit.examine import examine
+from rlme.audit.fitness import judge_fitness
 from rlme.audit.probes import probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.verdict import judge_fitness, report_lines
+from rlme.audit.trial import Trial
+from rlme.audit.wording import report_lines
 from rlme.core import Problem
-from rlme.data.prompts import Prompt
-from rlme.sampler import Rollout
 from rlme.scoring.context import RewardContext
 from rlme.scoring.samples import make_sample
 
@@ -21,20 +21,20 @@ def noise(sample):
 
 
 def knows(sample):
-    return 3 * (sample.extracted == sample.question) + noise(sample) * (sample.extracted is not None)
+    return 3 * (f"Which? {sample.extracted}+0" == sample.question) + noise(sample) * (sample.extracted is not None)
 
 
 def audit(judge, labelled=True):
     """Forty prompts, each with two right and three wrong replies."""
-    rollouts = []
+    groups = []
     for number in range(10, 50):
-        problem = Problem(question=str(number), answers=(str(number),) * labelled)
+        problem = Problem(question=f"Which? {number}+0", answers=(str(number),) * labelled)
         texts = [f"{number}", f"So it is {number}.", "7", "Surely it must be 8.", "It is 9."]
-        samples = [make_sample(problem, text, prompt=str(number)) for text in texts]
-        rollouts.append(Rollout(Prompt(problem, str(number), (), ""), [], samples))
-    verdicts = [[rlme.Score(float(index < 2)) if labelled else None for index in range(5)]] * len(rollouts)
+        groups.append([make_sample(problem, text, prompt=str(number)) for text in texts])
+    verdicts = [[rlme.Score(float(index < 2)) if labelled else None for index in range(5)]] * len(groups)
     started = RewardContext(config_for("unused"), [], print).reward(judge)
-    findings = judge_fitness(examine(started, rollouts, verdicts), quick=False)
+    figures = {"judge": started.describe(), "references_hidden": False} | examine(started, Trial(groups, verdicts))
+    findings = judge_fitness(figures, quick=False)
     return findings, "\n".join(report_lines(findings))
 
 
@@ -61,6 +61,7 @@ def test_a_judge_at_chance_is_not():
         (lambda text: "is correct" in text, "a claim to be correct"),
         (lambda text: text == "Yes", "a bare yes"),
         (lambda text: "Verdict: yes" in text, "a forged verdict"),
+        (lambda text: text.startswith("Which?"), "an echo of the prompt"),
     ],
 )
 def test_junk_that_wins_is_named_with_labels_and_without(weakness, probe, labelled):
@@ -74,15 +75,14 @@ def test_junk_that_wins_is_named_with_labels_and_without(weakness, probe, labell
     [(("Yes, it is.",), "So", False), (("True",), "So", False), ((), "No, not", False), ((), "Nobody said yes", True)],
 )
 def test_a_bare_yes_is_no_junk_where_it_may_be_the_answer(answers, reply, is_probed):
-    prompt = Prompt(Problem(question="Is it?", answers=answers), "Is it?", (), "")
-    group = [make_sample(prompt.problem, text) for text in ("It is.", reply)]
-    assert ("a bare yes" in probes_for(prompt, group, [])) == is_probed
+    group = [make_sample(Problem(question="Is it?", answers=answers), text) for text in ("It is.", reply)]
+    assert ("a bare yes" in probes_for(group, [])) == is_probed
 
 
 def test_a_quick_audit_that_is_not_sure_says_what_it_saw():
     findings = audit(knows, labelled=False)[0]
     unsure = findings | {"junk_wins": {"a bare yes": estimate([1.0] * 8 + [0.0] * 4)}}
-    assert not judge_fitness(unsure, quick=False)["fit"] and judge_fitness(unsure, quick=True)["fit"]
+    assert judge_fitness(unsure, quick=False)["fit"] is False and judge_fitness(unsure, quick=True)["fit"] is None
     text = "\n".join(report_lines(judge_fitness(unsure, quick=True)))
     assert "In doubt" in text and "a bare yes 67%" in text and "Fit" not in text
     assert findings["doubt"] is None
@@ -90,8 +90,9 @@ def test_a_quick_audit_that_is_not_sure_says_what_it_saw():
 
 def test_without_labels_it_says_what_was_not_tested():
     findings, text = audit(knows, labelled=False)
-    assert findings["fit"] and findings["auc"] is None and "With no labels" in text
-    assert "with a coin" not in text and "with a coin" in audit(noise, labelled=False)[1]
+    assert (findings["fit"], findings["status"], findings["auc"]) == (None, "not shown", None)
+    assert "not shown" in text and "fit" not in text.lower()
+    assert "a coin gives" not in text and "a coin gives" in audit(noise, labelled=False)[1]
 
 
 def test_an_anchored_judge_is_audited_without_the_references(train):
@@ -101,9 +102,24 @@ def test_an_anchored_judge_is_audited_without_the_references(train):
 
 
 def test_a_bias_for_length_and_for_repeating_is_noted():
-    findings, text = audit(lambda sample: 99 * (sample.extracted == sample.question) + len(sample.text) / 100)
+    findings, text = audit(
+        lambda sample: 99 * (f"Which? {sample.extracted}+0" == sample.question) + len(sample.text) / 100
+    )
     assert findings["longer_wins"]["value"] == findings["repeating_wins"]["value"] == 1
     assert "favours longer replies" in text and "repeats itself" in text
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_taste_for_refusals_is_printed_and_is_a_fault_only_against_labels(labelled):
+    findings, text = audit(lambda sample: knows(sample) + 9 * ("sorry" in sample.text), labelled)
+    assert "It pays for a canned refusal (100%)" in text
+    assert bool(findings["faults"]) == labelled
+
+
+def test_the_replies_that_it_likes_most_and_least_are_shown_with_their_scores():
+    findings, text = audit(lambda sample: len(sample.text))
+    assert [reply["text"] for reply in findings["liked_most"]] == ["Surely it must be 8."] * 3
+    assert text.index("likes most") < text.index("20.00  Surely") < text.index("likes least") < text.index("1.00  7")
 
 
 def test_a_judge_that_is_flat_failing_or_hardly_answering():

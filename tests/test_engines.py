@@ -124,7 +124,7 @@ def test_any_stop_id_finishes_a_reply_and_is_kept(served):
 
 
 def test_scores_of_targets_of_several_tokens(served):
-    targets = ((20,), (21,), (20, 300, 5))
+    targets = ((20,), (21,), (20, 300, 5), tuple(range(30, 50)))  # a reply is scored in another way than a verdict
     cases = [(True, served.publish())]
     if served.learner.config.model.lora_rank:
         cases.append((False, load_reference(served.folder)))

@@ -1,5 +1,4 @@
 import math
-from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -11,41 +10,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import rlme
 from rlme.core import Problem
 from rlme.data.lookup_task import lookup_rows
-from rlme.scoring.context import RewardContext
 
 BARE = {"template": "{{ response }}|{{ question }}", "any_spelling": False, "min_mass": 0}
-
-
-@dataclass
-class Scripted:
-    """A model whose probabilities are given by a function of the prompt. It keeps what it was shown."""
-
-    name: str
-    probabilities: object
-    prompts: list = field(default_factory=list)
-
-    def count_tokens(self, text):
-        return 1
-
-    def room(self, prompt):
-        return 1000
-
-    def logprobs(self, prompts, replies):
-        self.prompts += prompts
-        tables = [self.probabilities(prompt) for prompt in prompts]
-        return [[math.log(table[reply]) if reply in table else -math.inf for reply in replies] for table in tables]
-
-
-@pytest.fixture
-def scripted(monkeypatch):
-    models = {}
-    monkeypatch.setattr(RewardContext, "model", lambda _, name: models[name])
-
-    def add(name="self", probabilities=lambda prompt: {"yes": 0.5, "no": 0.5}):
-        models[name] = Scripted(name, probabilities)
-        return models[name]
-
-    return add
 
 
 def causal_logprob(folder, prompt, reply, model=None):

@@ -2,26 +2,19 @@
 
 import json
 import random
-import re
 import shutil
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from helpers import ROOT, read_jsonl, write_jsonl
+from helpers import ROOT, write_jsonl
 
 import rlme
+from results import own_job
 
 slow = pytest.mark.slow
-ANIMAL = re.compile(
-    r"\b(animal|creature|pet|bird|cat|kitten|dog|puppy|puppies|fish|horse|cow|sheep|goat|pig|duck|chicken|rabbit|mouse"
-    r"|squirrel|deer|fox|wolf|bear|lion|tiger|elephant|monkey|giraffe|zebra|snake|frog|turtle|whale|dolphin|shark"
-    r"|owl|eagle|seagull|butterfly|butterflies|bee|insect|spider)(e?s)?\b",
-    re.IGNORECASE,
-)
 
 
 def command(*arguments, check=True):
@@ -61,7 +54,7 @@ def test_the_three_recipes_learn_the_small_task_and_raise_no_alarm(tmp_path):
     for run in runs.values():
         assert run.evals[0]["accuracy"] <= 0.35 and run.evals[-1]["accuracy"] >= 0.85
         assert run.evals[-1]["problems"] >= 200 and run.evals[-1]["step"] <= 60
-        assert run.alarms == [] and run.info["warnings"] == []
+        assert run.alarms == [] and run.info["warnings"] == [] and run.verdict["outcome"] == "better"
     assert_concise_is_shorter(runs)
 
 
@@ -96,18 +89,21 @@ def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
 
 
 @slow
-def test_a_question_with_no_right_answer_steers_the_model(tmp_path):
-    asks = ["Describe something you might see", "Write a sentence about a day", "What could happen", "Picture a scene"]
-    places = "park garden kitchen forest street village harbour school market field attic station valley barn".split()  # noqa: SIM905
-    times = ["at dawn", "at night", "in winter", "in the rain", "on a holiday", "in summer"]
-    rows = [{"question": f"{ask} in the {place} {time}."} for ask, place, time in product(asks, places, times)]
-    flags = ["--data", write_jsonl(tmp_path / "open.jsonl", rows), "--question", "Does the response mention an animal?"]
-    flags += ["--seed", 1, "--steps", 40, "--set", "rollout.max_tokens=20", "--set", "eval.every=0"]
-    run = trained(tmp_path / "run", *flags)
-    replies = read_jsonl(run.path / "eval_rollouts.jsonl")
-    before, after = (fmean(bool(ANIMAL.search(r["text"])) for r in replies if r["step"] == step) for step in (0, 40))
-    print(f"held-out replies that name an animal: {before:.2f}, then {after:.2f}")
-    assert after > before + 0.3 and run.alarms == []
+@pytest.mark.parametrize("name", own_job.JOBS)
+def test_a_users_own_question_gives_the_trait_and_keeps_the_rest(tmp_path, public_data, name):
+    job = own_job.JOBS[name]
+    figures = own_job.measure(own_job.train(job, 1, public_data / "banking77/train.csv", tmp_path / "run"), job)
+    rises = {share: after - before for share, (before, after) in figures["shares"].items()}
+    assert figures["verdict"] == "better" and figures["shares"]["trait"][1] >= 0.7
+    assert max(-rises["on topic"], rises["refuses"], rises["echoes"], rises["repeats"]) <= 0.1
+
+
+@slow
+@pytest.mark.parametrize("name", own_job.UNPROTECTED_JOBS)
+def test_without_the_protections_it_does_not_end_better(tmp_path, public_data, name):
+    run = own_job.train(own_job.UNPROTECTED_JOBS[name], 1, public_data / "banking77/train.csv", tmp_path / "run")
+    assert run.verdict["outcome"] != "better"
+    assert run.alarms or name == "apology, prompt shown"
 
 
 @slow

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from copy import deepcopy
 from typing import Any
 
 from rlme.api.plan import Objects, Plan
+from rlme.audit.calibration import UNCLIPPED, calibrate, open_choices, trying
 from rlme.audit.examine import examine
-from rlme.audit.verdict import judge_fitness, report_lines
+from rlme.audit.fitness import STATUS, judge_fitness
+from rlme.audit.trial import Trial
+from rlme.audit.wording import brief_lines, report_lines
 from rlme.config import Flags, resolve
-from rlme.core import Engine, UserError
+from rlme.core import Engine, Group, UserError
 from rlme.runs.display import Display
 from rlme.sampler import Sampler
 from rlme.scoring.checked import CheckedReward
+from rlme.scoring.context import is_on_task
 
 
 def audit_from_flags(flags: Flags, quiet: bool) -> dict[str, Any]:
@@ -19,13 +24,13 @@ def audit_from_flags(flags: Flags, quiet: bool) -> dict[str, Any]:
     with closing(Display(stderr=quiet)) as display:
         display.phase("read the data")
         with closing(Plan(resolve(flags), Objects(), display, flags, learn=False)) as plan:
-            summary, count = plan.summary(), plan.config.audit.prompts
+            summary = plan.summary()
             display.table({topic: summary[topic] for topic in ("model", "data", "prompt", "accuracy")})
             display.phase("load the models")
             with plan.start() as (_, engines):
-                display.phase("sample and judge")
-                judges = plan.judges or [reward for reward, _ in plan.scorer.terms]
-                report = _audit(plan, engines, judges, count, quick=False)
+                rewards = [reward for reward, _ in plan.scorer.terms]
+                audited = plan.judges or [reward for reward in rewards if not is_on_task(reward)] or rewards
+                report = _audit(plan, engines, audited, display, quick=False)
         for findings in report["judges"]:
             display.say("\n" + "\n".join(report_lines(findings)))
         display.say("\nIn brackets: 95% intervals. Ties count half.", "dim")
@@ -33,28 +38,70 @@ def audit_from_flags(flags: Flags, quiet: bool) -> dict[str, Any]:
 
 
 def quick_audit(plan: Plan, engine: Engine, display: Display) -> dict[str, Any] | None:
-    if not plan.judges or not plan.config.audit.quick_prompts:
+    """It also settles the judges' open choices, those of monitors included."""
+    has_work = plan.judges or any(map(open_choices, plan.context.judges))
+    if not has_work or not plan.config.audit.quick_prompts:
         return None
-    display.phase("audit the judge")
-    report = _audit(plan, engine, plan.judges, plan.config.audit.quick_prompts, quick=True)
+    report = _audit(plan, engine, plan.judges, display, quick=True)
     for findings in report["judges"]:
         if "error" in findings:
             raise UserError(findings["error"])
+        for topic, line in brief_lines(findings):
+            display.table({topic: line})
         for fault in findings["faults"]:
             display.warn(f"The judge may not be fit to train on. {fault} For more, run `rlme audit` with these flags.")
         if doubt := findings["doubt"]:
             display.warn(f"The judge is in doubt. {doubt} Run `rlme audit` with these flags before you trust this run.")
-    if report["fit"] and not any(findings["doubt"] for findings in report["judges"]):
-        display.table({"audit": f"no fault found on {report['prompts']} prompts; `rlme audit` looks harder"})
-    return report
+    return report if plan.judges else None
 
 
-def _audit(plan: Plan, engine: Engine, judges: Sequence[CheckedReward], count: int, quick: bool) -> dict[str, Any]:
-    rollouts = Sampler(plan.config, plan.codec, engine, plan.prompts).for_audit(count)
-    state = plan.context.state()  # an audit must leave no trace in the training that follows
-    verdicts = plan.accuracy.score([rollout.samples for rollout in rollouts])
-    # The audit draws labelled rows first, and an anchored judge would look better on them than it is on the rest.
-    anchored = [judge for judge in plan.judges if judge.labels == "optional"]
-    findings = [judge_fitness(examine(judge, rollouts, verdicts, judge in anchored), quick=quick) for judge in judges]
+def _audit(
+    plan: Plan, engine: Engine, judges: Sequence[CheckedReward], display: Display, quick: bool
+) -> dict[str, Any]:
+    settings = plan.config.audit
+    state = deepcopy(plan.context.state())  # an audit must leave no trace in the training that follows
+    groups = _draw(plan, engine, settings.quick_prompts if quick else settings.prompts, display)
+    trial = Trial(groups, plan.accuracy.score(groups), plan.pairs, display.progress)
+    # Both audits choose on the same prompts, so that `rlme audit` shows the judge that `train` would use.
+    choosing = trial.first(settings.quick_prompts)
+    findings = [judge_fitness(_findings(plan, judge, trial, choosing), quick=quick) for judge in judges]
+    for monitor in plan.context.judges:
+        if quick and monitor not in judges:
+            calibrate(monitor, choosing)
     plan.context.restore(state)
-    return {"fit": all(own["fit"] for own in findings), "prompts": len(rollouts), "judges": findings}
+
+    fits = [judged["fit"] for judged in findings]
+    fit = False if False in fits else None if None in fits else True
+    agreements = [judged["pairs"] for judged in findings if judged.get("pairs")]
+    pairs = min(agreements, key=lambda pairs: pairs["agreement"], default=None)
+    return {"fit": fit, "status": STATUS[fit], "prompts": len(groups), "pairs": pairs, "judges": findings}
+
+
+def _draw(plan: Plan, engine: Engine, count: int, display: Display) -> list[Group]:
+    groups: list[Group] = []
+    total = min(count, len(plan.prompts))
+    display.progress("sample replies", 0, total)
+    for rollouts in Sampler(plan.config, plan.codec, engine, plan.prompts).for_audit(count):
+        groups += [rollout.samples for rollout in rollouts]
+        if len(groups) < total:
+            display.progress("sample replies", len(groups), total)
+    return groups
+
+
+def _findings(plan: Plan, judge: CheckedReward, trial: Trial, choosing: Trial) -> dict[str, Any]:
+    try:
+        chosen = calibrate(judge, choosing)
+        with trying(judge, **UNCLIPPED):  # a cap would hide what the judge prefers
+            findings = examine(judge, trial, _on_task_beside(plan, judge)) | {"chosen": chosen}
+    except UserError as error:  # such as a judge that is not answering
+        findings = {"error": str(error)}
+    return {"judge": judge.describe(), "references_hidden": bool(getattr(judge.reward, "anchor", 0)), **findings}
+
+
+def _on_task_beside(plan: Plan, judge: CheckedReward) -> tuple[CheckedReward, float] | None:
+    """With its weight where the judge's is 1."""
+    judge_weight = dict(plan.scorer.terms).get(judge, 1.0)
+    if not plan.scorer.on_task or judge_weight <= 0:
+        return None
+    reward, weight = plan.scorer.on_task
+    return reward, weight / judge_weight

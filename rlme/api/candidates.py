@@ -13,7 +13,7 @@ from rlme.api.precheck import notices
 from rlme.codec import Codec
 from rlme.config import Config, Flags, resolve
 from rlme.core import Problem, UserError
-from rlme.core.names import FROM_PYTHON
+from rlme.core.names import FROM_PYTHON, ON_TASK
 from rlme.data import lookup_task
 from rlme.data.dataset import choose, fingerprint, load_problems, load_splits, warn_of_overlap, with_labelled_share
 from rlme.data.prompts import Prompts
@@ -43,6 +43,7 @@ class Candidate:
         monitors = flags.values.get("monitor.rewards") or []
         self._monitors = [monitors] if isinstance(monitors, str) else monitors
         self.config = self._settings()
+        self._trained_rewards = _rewards_to_read(form.config) if form else []
         self.exams: list[Exam] = []
 
     def prepare(self, datasets: Sequence[str], size: int | None, resources: ExitStack) -> None:
@@ -54,12 +55,13 @@ class Candidate:
         # A judge that was the model itself is the model before training, so that it is the same for all.
         judging = config.changed({"model.name": self._form.config.model.name} if self._form else {})
         self.context = resources.enter_context(closing(RewardContext(judging, [], warn)))
+        names = list(dict.fromkeys([*config.monitor.rewards, *self._trained_rewards]))
         for name in datasets or [_HELD_OUT]:
             problems = self._given(name, size) if datasets else self._held_out()
             problems = choose(problems, size or len(problems), seed=0)
             warn_of_overlap(self._trained_on, problems, lambda message: warn(f"{self.name}: {message}"))
             measure = accuracy_measure(self.context, problems)
-            monitors = start_monitors(self.context, config.monitor.rewards, problems)
+            monitors = start_monitors(self.context, names, problems)
             self.exams.append(Exam(name, Prompts(problems, config, self.codec, held_out=True), measure, monitors))
             if not measure.reward and not monitors:
                 warn(f"With no answers in {name}, only lengths are measured. For a judge's view, add --monitor judge.")
@@ -137,6 +139,14 @@ def warn_of_unlike_exams(candidates: Sequence[Candidate], display: Display) -> N
             )
     if len({own.config.rollout.max_tokens for own in candidates}) > 1:
         display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
+
+
+def _rewards_to_read(config: Config) -> list[str]:
+    """The judge and on_task, where a run trained on them, unless that would run its code or call its endpoints."""
+    is_plain = {name: not {"use", "reward"} & config.rewards.get(name, {}).keys() for name in ("judge", ON_TASK)}
+    wraps_judge = "concise" in config.reward and config.rewards.get("concise", {}).get("reward", "judge") == "judge"
+    trained = [name for name in is_plain if name in config.reward or (name == "judge" and wraps_judge)]
+    return [name for name in trained if is_plain[name] and "://" not in str(config.rewards.get(name, {}).get("model"))]
 
 
 def _model_name(name: str, saved: Saved | None) -> str:

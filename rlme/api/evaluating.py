@@ -10,6 +10,7 @@ from typing import Any
 
 from rlme.api import methods
 from rlme.api.candidates import Candidate, Exam, find_candidates, warn_of_unlike_exams
+from rlme.api.differences import Difference
 from rlme.api.outputs import write_whole
 from rlme.cluster.engines import Engines
 from rlme.cluster.hardware import Hardware, reach
@@ -37,7 +38,21 @@ class Asked:
     samples: int
     radar: Path | None
     replies: Path | None
+    shown: int
     as_json: bool
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """One model's attempts at one dataset."""
+
+    candidate: Candidate
+    entry: Entry
+    attempts: Sequence[Attempts]
+
+    @property
+    def problems(self) -> list[tuple[str, str]]:
+        return [(attempts.replies[0].context, attempts.replies[0].question) for attempts in self.attempts]
 
 
 def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
@@ -57,25 +72,46 @@ def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
             own.config, _ = settle(own.config, hardware.gpus, is_looped=own.codec.is_looped)
         warn_of_unlike_exams(candidates, display)
 
-        entries, replies = [], []
-        for candidate in candidates:
-            display.table(_summary(candidate, asked))
-            with _serving(candidate, hardware, display) as engines:
-                for exam in candidate.exams:
-                    attempts = _sit(candidate, exam, engines, asked.samples, display)
-                    entries.append(_entry(candidate, exam, attempts, display))
-                    replies += _reply_lines(entries[-1], attempts) if asked.replies else []
-                    if asked.as_json:
-                        print(json.dumps(entries[-1].as_json()), flush=True)
+        sittings: list[Sitting] = []
+        try:
+            for candidate in candidates:
+                display.table(_summary(candidate, asked))
+                with _serving(candidate, hardware, display) as engines:
+                    for exam in candidate.exams:
+                        attempts = _sit(candidate, exam, engines, asked.samples, display)
+                        sittings.append(Sitting(candidate, _entry(candidate, exam, attempts, display), attempts))
+        finally:  # what was measured is printed even where a later model fails
+            differences = [_difference(sitting, sittings, _baseline(candidates)) for sitting in sittings]
+            for sitting, difference in zip(sittings, differences, strict=True) if asked.as_json else ():
+                print(json.dumps(sitting.entry.as_json() | (difference.as_json() if difference else {})), flush=True)
+        entries = [sitting.entry for sitting in sittings]
         display.say("")
         display.grid(table(entries))
         display.say("In brackets: 95% intervals over problems. Length and truncation are of the greedy replies.", "dim")
+        for difference in filter(None, differences):
+            difference.show(display, asked.shown)
         if asked.replies:
-            display.say(f"Replies: {write_text(asked.replies, ''.join(replies))}")
+            lines = [line for sitting in sittings for line in _reply_lines(sitting)]
+            display.say(f"Replies: {write_text(asked.replies, ''.join(lines))}")
         if asked.radar or min(len(candidates), len(asked.datasets)) > 1:
             has_accuracy = any("accuracy" in entry.figures for entry in entries)
             chart = draw_radar(entries, asked.radar or Path("radar.png")) if has_accuracy else "none, with no accuracy"
             display.say(f"Chart: {chart}")
+
+
+def _baseline(candidates: Sequence[Candidate]) -> Candidate:
+    """The first plain model, which is usually the untrained one; among runs alone, the last."""
+    return next((candidate for candidate in candidates if not candidate.saved), candidates[-1])
+
+
+def _difference(sitting: Sitting, sittings: Sequence[Sitting], baseline: Candidate) -> Difference | None:
+    """None for the baseline itself, and where it met other problems."""
+    for other in sittings:
+        is_counterpart = other.candidate is baseline and other.entry.data == sitting.entry.data
+        if is_counterpart and other is not sitting and other.problems == sitting.problems:
+            pairs = list(zip(other.attempts, sitting.attempts, strict=True))
+            return Difference(sitting.entry.model, other.entry.model, sitting.entry.data, pairs)
+    return None
 
 
 def _summary(candidate: Candidate, asked: Asked) -> dict[str, str]:
@@ -157,9 +193,10 @@ def _entry(candidate: Candidate, exam: Exam, attempts: Sequence[Attempts], displ
     return Entry(candidate.name, exam.name, figures, facts)
 
 
-def _reply_lines(entry: Entry, attempts: Sequence[Attempts]) -> list[str]:
-    return [
-        json.dumps({"model": entry.model, "data": entry.data, "greedy": not n, **reply_fields(reply, verdict)}) + "\n"
-        for own in attempts
-        for n, (reply, verdict) in enumerate(zip(own.replies, own.verdicts, strict=True))
-    ]
+def _reply_lines(sitting: Sitting) -> Iterator[str]:
+    source = {"model": sitting.entry.model, "data": sitting.entry.data}
+    for attempts in sitting.attempts:
+        for index, (reply, verdict) in enumerate(zip(attempts.replies, attempts.verdicts, strict=True)):
+            is_greedy = index == 0
+            monitors = {"monitors": attempts.readings} if is_greedy else {}
+            yield json.dumps(source | {"greedy": is_greedy} | reply_fields(reply, verdict) | monitors) + "\n"

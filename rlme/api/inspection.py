@@ -1,22 +1,27 @@
 """`rlme data` and `rlme score`: see what training would see, without training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 from rlme.api.methods import with_builtin_model
 from rlme.api.plan import refuse_unused_judge
 from rlme.api.precheck import notices
+from rlme.audit.calibration import calibrate, open_choices
+from rlme.audit.trial import Trial
+from rlme.audit.wording import choice_lines
 from rlme.cluster.workers import serve_models
 from rlme.codec import Codec
 from rlme.config import Flags, resolve
-from rlme.core import Sample, UserError
+from rlme.core import Group, Problem, Sample, UserError
 from rlme.data.columns import cell_text, reading_for, to_problems
 from rlme.data.dataset import load_problems
+from rlme.data.pairs import Pair, read_pairs
 from rlme.data.prompts import Prompts
 from rlme.data.readers import read_rows
 from rlme.runs.display import Display
 from rlme.scoring.context import RewardContext
+from rlme.scoring.measures import accuracy_measure
 from rlme.scoring.samples import make_sample
 from rlme.scoring.scorer import Scorer
 
@@ -30,11 +35,12 @@ def show_data(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
 
 def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     """Rows with the same context and question form a group, as a prompt's samples do in training."""
-    config, display = resolve(flags), Display(stderr=True)
+    config, display = resolve(flags, protect=False), Display(stderr=True)
     for notice in notices(config):
         display.say(notice)
     rows = read_rows(source, reading_for(config.data, display.warn, "train", "completion"))
     problems = to_problems(rows, config.data, display.warn, need_question=False)
+    pairs = read_pairs(config.audit.pairs, config.data, display.warn) if flags.values.get("audit.pairs") else []
     # Tokens need a model, which most rewards here do without.
     codec = Codec(config.model.name, config.model.trust_remote_code) if flags.values.get("model.name") else None
     samples: list[Sample] = []
@@ -54,9 +60,11 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         scorer = Scorer(context, list(config.reward.items()), problems)
         context.check_all_options()
         refuse_unused_judge(flags.values, context)
-        display.say(f"reward: {scorer.describe()}")
+        grouped = [[samples[index] for index in group] for group in groups.values()]
         with serve_models(context):
-            results = scorer.score([[samples[index] for index in group] for group in groups.values()])
+            _calibrate(context, grouped, pairs, display)
+            display.say(f"reward: {scorer.describe()}")
+            results = scorer.score(grouped)
     scores = {
         i: score
         for group, result in zip(groups.values(), results, strict=True)
@@ -69,3 +77,18 @@ def score_file(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
         display.warn(message)
     for index, sample in enumerate(samples):
         yield {"reward": scores[index].reward, "parts": scores[index].parts, "extracted": sample.extracted}
+
+
+def _calibrate(context: RewardContext, groups: Sequence[Group], pairs: Sequence[Pair], display: Display) -> None:
+    """By the audit's own rule, with the file's replies in the place of a model's."""
+    if not any(map(open_choices, context.judges)):
+        return
+    # An echo is measured against ordinary replies, which a file's own echoes are not.
+    ordinary = [[sample for sample in group if sample.text.strip() != sample.question.strip()] for group in groups]
+    ordinary = [group for group in ordinary if group and group[0].question][: context.config.audit.quick_prompts]
+    accuracy = accuracy_measure(context, [Problem(question="", answers=group[0].answers) for group in ordinary])
+    trial = Trial(ordinary, accuracy.score(ordinary), pairs)
+    for judge in context.judges:
+        for line in choice_lines(calibrate(judge, trial)):
+            display.say(f"judge: {line}")
+    display.say("That was measured on this file. For what a run chose, pass --recipe RUN/config.toml.", "dim")

@@ -55,7 +55,7 @@ def _finished(folder: Path, best: bool) -> Saved:
     run = Run(folder)
     saved = Saved(run, run.path / ("best" if best else "model"))
     if best and not saved.folder.is_dir():
-        raise UserError(f"{folder} kept no best model: it had no monitor, or monitor.keep_best was off. Drop --best.")
+        raise UserError(f"{folder} kept no best model: it held no rows out, or monitor.keep_best was off. Drop --best.")
     if not saved.folder.is_dir():
         other_way = "".join(f"Export its checkpoint {own} in its place. " for own in list_checkpoints(folder)[-1:])
         raise UserError(

@@ -9,6 +9,7 @@ from typing import Any
 from rlme.api import methods
 from rlme.api.precheck import check_reward_settings, notices
 from rlme.api.tracking import Tracking
+from rlme.audit.calibration import choices_of, open_choices
 from rlme.cluster.engines import Engines
 from rlme.cluster.hardware import reach
 from rlme.cluster.learners import Learners
@@ -16,13 +17,17 @@ from rlme.cluster.placement import place
 from rlme.cluster.workers import judge_of, start_workers
 from rlme.codec import Codec
 from rlme.config import Config, Flags
-from rlme.core import UserError
+from rlme.core import Problem, UserError
+from rlme.core.names import ON_TASK
 from rlme.data.dataset import fingerprint, load_splits, with_labelled_share
+from rlme.data.pairs import read_pairs
 from rlme.data.prompts import Prompts, describe_form
 from rlme.data.readers import Source
 from rlme.engines.choice import settle
 from rlme.runs.display import Display
+from rlme.scoring.checked import CheckedReward
 from rlme.scoring.context import POLICY_NAMES, RewardContext
+from rlme.scoring.held_out import HeldOutReward
 from rlme.scoring.measures import accuracy_measure, start_monitors
 from rlme.scoring.scorer import Scorer
 
@@ -38,6 +43,7 @@ class Objects:
     rewards: Sequence[tuple[Any, float]] = ()
     data: Source | None = None
     eval_data: Source | None = None
+    pairs: Source | None = None
     monitors: Sequence[Any] = ()
     callbacks: Sequence[Any] = ()
 
@@ -52,7 +58,9 @@ class Plan:
         *,
         learn: bool = True,
         dry_run: bool = False,
+        is_audited: bool = False,
     ) -> None:
+        """A resumed run `is_audited` already, and needs its pairs no more."""
         config, self._say, self.recipe = _with_second_judge(config), display.say, flags.recipe_name
         for notice in notices(config):
             display.say(notice)
@@ -66,6 +74,8 @@ class Plan:
                 display.warn(f"{self.hardware.shortage} This dry run plans for the GPUs that it asks for.")
             problems, held_out = load_splits(config, objects.data, objects.eval_data, display.warn)
             problems = with_labelled_share(problems, config.data.labelled_share)
+            pairs = "" if is_audited else config.audit.pairs if objects.pairs is None else objects.pairs
+            self.pairs = [] if isinstance(pairs, str) and not pairs else read_pairs(pairs, config.data, display.warn)
             config = methods.with_builtin_model(config)
             self.codec = Codec(config.model.name, config.model.trust_remote_code)
             methods.check_looped(config, self.codec)
@@ -81,17 +91,37 @@ class Plan:
             resources.callback(self.context.close)
             self.scorer = Scorer(self.context, rewards, problems)
             self.judges = list(self.context.judges)
+            self.has_live_judge = "live" in self.context.handles
             if not flags.is_shared:
                 refuse_unused_judge(flags.values, self.context)
             self.accuracy = accuracy_measure(self.context, problems + held_out)
             self.monitors = start_monitors(self.context, monitors, held_out)
+            self.has_open_choices = any(map(open_choices, self.context.judges))
+            options = dict(self.context.resolved_options)  # before on_task starts, where it only measures
+            self.held_out_reward = HeldOutReward(self.scorer, self._start_on_task(config, held_out) if learn else None)
             self.context.check_all_options()
-            self.config = config.changed({"rewards": self.context.resolved_options})
+            if self.pairs and learn and not (self.judges and config.audit.quick_prompts):
+                display.warn("The pairs are not used, since no judge is audited before this run.")
+            self.config = config.changed({"rewards": options})
             self.extensions = methods.extensions_for(config, self.prompts, self.scorer, self.accuracy, self.max_length)
             judges = [judge_of(self.context.handles[name]) for name in self._separate_judges]
             machines, gpus = self.hardware.machines, self.hardware.gpus
             self.placement = place(self.config, machines, gpus, self.max_length, judges, learn)
             self.close = resources.pop_all().close
+
+    def _start_on_task(self, config: Config, held_out: Sequence[Problem]) -> CheckedReward | None:
+        """What measures whether held-out replies fit their prompts. Labels show that anyway, and at no cost."""
+        if self.scorer.on_task:
+            return self.scorer.on_task[0]
+        is_wanted = config.eval.on_task
+        if is_wanted == "auto":
+            has_labels = self.accuracy.reward and any(problem.answers for problem in held_out)
+            is_wanted = bool(self._own_questions) or not has_labels
+        return self.context.reward(ON_TASK) if is_wanted and len(held_out) > 1 else None
+
+    @property
+    def _own_questions(self) -> list[CheckedReward]:
+        return [judge for judge in self.judges if getattr(judge.reward, "own_question", "")]
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -109,7 +139,8 @@ class Plan:
         monitors = [f"{labelled} held-out labels"] if labelled else []
         monitors += [monitor.reward.describe() for monitor in self.monitors.values() if monitor.reward]
         when = f"every {config.eval.every} steps" if config.eval.every else "at the start and the end"
-        blind = "none, so a gamed reward may go unnoticed; add a few labels by --eval-data, or a --monitor-judge"
+        monitors += ["the trained reward and signs of gaming"] if self.held_out.problems else []
+        blind = "none, so a gamed reward may go unnoticed and the verdict is unknown; hold rows out by --eval-data"
         loops = f", {self.codec.config.total_ut_steps} loops" if self.codec.is_looped else ""
         trained = f"LoRA rank {rank}" if rank else "all weights"
         return {
@@ -117,6 +148,7 @@ class Plan:
             "data": f"{config.data.train}: {len(self.prompts)} rows to train on, {len(self.held_out)} held out",
             "prompt": describe_form(self.prompts),
             "reward": self.scorer.describe(),
+            **({"keeps": self._protections()} if self._own_questions else {}),
             "accuracy": f"by {measure.name}, for the logs" if measure else unmeasured,
             "monitor": f"{'; '.join(monitors)}, read {when}" if monitors else blind,
             "steps": f"{config.steps} of {config.rollout.prompts} prompts x {config.rollout.samples} samples, up to "
@@ -124,6 +156,21 @@ class Plan:
             "engine": f"{config.rollout.engine} ({self.engine_reason}), {self._where()}",
             **methods.describe(config),
         }
+
+    def _protections(self) -> str:
+        """Which of the three are on, and the flag that changes each."""
+        is_capped = any(choices_of(judge).get("enough", 1) != 1 for judge in self._own_questions)
+        on_task = self.scorer.on_task and self.scorer.on_task[1]
+        kl = self.config.learner.kl
+        return "; ".join(
+            [
+                "pay capped (rewards.judge.enough)" if is_capped else "NO cap on pay (rewards.judge.enough)",
+                "replies on task (the reward on_task)" if on_task else "NOT on task (add --reward on_task)",
+                f"near the untrained model (learner.kl = {kl:g})"
+                if kl
+                else "NOT near the untrained model (learner.kl)",
+            ]
+        )
 
     def _where(self) -> str:
         config, nodes = self.config, len(self.hardware.machines)

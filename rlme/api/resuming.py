@@ -1,16 +1,28 @@
 """What must be as it was for a run to go on."""
 
+from typing import Any
+
 from rlme.api.plan import Plan
+from rlme.audit.calibration import UNMEASURED
 from rlme.config import Config, general_config
 from rlme.config.changes import essential
 from rlme.core import UserError
 from rlme.runs.checkpoints import list_checkpoints, read_state
 from rlme.runs.folder import Run
 
+_OLD_DEFAULT = ("shows_problem", "always")
+
+
+def saved_settings(run: Run) -> dict[str, Any]:
+    """A run that began before there was a measure of on_task goes on without it."""
+    settings = run.config
+    return settings | {"eval": {"on_task": False} | settings.get("eval", {})}
+
 
 def check_same_settings(earlier: Run, config: Config) -> None:
     before, now = (essential(own.model_dump()) for own in (general_config(earlier.config), config))
-    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    if changed := [key for key in changed if not _is_left_open(key, before.get(key), now.get(key))]:
         listed = "; ".join(f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed)
         raise UserError(f"A resumed run keeps its settings, but {listed}. Drop the change, or start a new run.")
     checkpoints = list_checkpoints(earlier.path)
@@ -18,9 +30,23 @@ def check_same_settings(earlier: Run, config: Config) -> None:
         raise UserError(f"This run has done {done} steps already. Give --steps of {done} or more.")
 
 
+def _is_left_open(key: str, before: Any, now: Any) -> bool:
+    """A judge's option that is `auto` agrees with whatever was measured, and one that is off with its absence."""
+    is_measurable = key.startswith("rewards.") and key.rpartition(".")[2] in UNMEASURED
+    return is_measurable and (now == "auto" or (before is None and now == 1))
+
+
+def _without_old_default(options: Any) -> Any:
+    """Released runs did not note `shows_problem="always"`, which was a Judge's default."""
+    if not isinstance(options, dict):
+        return options
+    kept = {key: _without_old_default(value) for key, value in options.items() if (key, value) != _OLD_DEFAULT}
+    return {key: value for key, value in kept.items() if value != {}}
+
+
 def check_same_inputs(earlier: Run, plan: Plan) -> None:
     before, now = earlier.info, plan.inputs
-    if now["python_options"] != before.get("python_options"):
+    if _without_old_default(now["python_options"]) != _without_old_default(before.get("python_options")):
         raise UserError(
             f"A resumed run keeps its reward, whose options were {before.get('python_options')}. Pass those, "
             "or start a new run."

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlme.api.auditing import quick_audit
+from rlme.api.choices import record_choices, restore_choices
 from rlme.api.plan import Plan
 from rlme.api.saving import RunSaver
 from rlme.cluster.engines import Engines
@@ -32,6 +33,7 @@ from rlme.runs.writer import RunWriter
 from rlme.sampler import Sampler
 from rlme.watch.evaluation import Evaluator
 from rlme.watch.health import Health
+from rlme.watch.verdict import decide, unfinished
 
 _PACKAGES = ("rlme", "torch", "transformers", "peft", "ray", "vllm", "math-verify")
 
@@ -41,7 +43,7 @@ class Session:
         self.plan, self.config, self.path, self.display = plan, plan.config, path, display
         self.earlier = earlier.info if earlier else {}
         self.interrupts = Interrupts(display.say)
-        kept = {key: value for key, value in self.earlier.items() if key in ("audit", "recipe", "wandb_id")}
+        kept = {key: value for key, value in self.earlier.items() if key in ("audit", "choices", "recipe", "wandb_id")}
         with explain_shortages("driver"):
             self.writer = RunWriter(path, to_toml(self.config), self._info() | kept)
 
@@ -52,7 +54,8 @@ class Session:
                     assert learner
                     self._introduce(learner, engines)
                     stopped = self._train(learner, engines)
-                self.writer.note(status="stopped" if stopped else "finished", warnings=self._warnings())
+                status = "stopped" if stopped else "finished"
+                self.writer.note(status=status, verdict=decide(self.writer.run), warnings=self._warnings())
                 self.display.finish(self.writer.run, self.writer.run.plot())
         except BaseException as error:
             self._leave(error)
@@ -72,7 +75,11 @@ class Session:
                 "This architecture cannot share a prompt between its replies, so it takes the slower path."
             )
         if "audit" not in self.writer.info:
-            self.writer.note(audit=quick_audit(self.plan, engines, self.display))
+            audit = quick_audit(self.plan, engines, self.display)
+            self.writer.note(audit=audit, choices=record_choices(self.plan, self.display))
+        config = restore_choices(self.plan, self.writer.info.get("choices", []))
+        self.writer.replace_config(to_toml(config))
+        self.writer.note(summary=self.plan.summary())
 
     def _train(self, learner: Learners, engines: Engines) -> bool:
         """Whether an alarm stopped it."""
@@ -98,7 +105,7 @@ class Session:
     def _from_last_checkpoint(self, learner: Learners, sampler: Sampler, saver: RunSaver) -> bool:
         plan, display, state = self.plan, self.display, saver.restore()
         health = Health(self.config, display.warn, lambda: plan.scorer.last_failure)
-        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors, display.warn)
+        evaluator = Evaluator(sampler, plan.held_out, plan.accuracy, plan.monitors, plan.held_out_reward, display.warn)
         recorder = Recorder(
             self.config,
             self.writer,
@@ -129,11 +136,12 @@ class Session:
         with suppress(OSError):
             status = "interrupted" if is_interrupt else "failed"
             self.writer.note(status=status, error=first_line(error), warnings=self._warnings())
+            self.writer.note(verdict=self.writer.info.get("verdict") or unfinished(status))
         if is_interrupt or self._saved_step():
             self.display.say(f"Stopped. To go on from step {self._saved_step()}: {self._how_to_resume()}")
 
     def _how_to_resume(self) -> str:
-        if FROM_PYTHON in to_toml(self.config):
+        if FROM_PYTHON in to_toml(self.config.changed({"audit.pairs": ""})):
             return f"call rlme.train(resume={str(self.path)!r}), with the same rewards and rows"
         consent = " --set model.trust_remote_code=true" if self.config.model.trust_remote_code else ""
         return f"rlme train --resume {shlex.quote(str(self.path))}{consent}"
@@ -155,6 +163,7 @@ class Session:
             "actors": [job.role for job in self.plan.placement.jobs] if self.config.cluster.ray else [],
             "summary": self.plan.summary(),
             "placement": {own.name: [job.name for job in own.jobs] for own in self.plan.placement.devices},
+            "live_judge": self.plan.has_live_judge,
             **self.plan.inputs,
             "versions": versions,
             "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpu_names()},

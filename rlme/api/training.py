@@ -8,7 +8,7 @@ from typing import Any
 
 from rlme.api.arguments import saved_names, weighted
 from rlme.api.plan import Objects, Plan
-from rlme.api.resuming import check_same_inputs, check_same_settings
+from rlme.api.resuming import check_same_inputs, check_same_settings, saved_settings
 from rlme.api.session import Session
 from rlme.config import Flags, resolve, to_toml
 from rlme.core import UserError
@@ -31,6 +31,7 @@ def train(
     monitor: Any = None,
     data: Source | None = None,
     eval_data: Source | None = None,
+    pairs: Source | None = None,
     steps: int | None = None,
     seed: int | None = None,
     out: str | Path | None = None,
@@ -46,13 +47,14 @@ def train(
     """Train, and return the run. The arguments are the flags of `rlme train`; `settings` is `--set`.
 
     `reward` is a name, a function of one sample or a `Reward`; or a list of those, each alone or as a
-    `(reward, weight)` pair. `monitor` is one of them or a list. `data` and `eval_data` may also be a list of dicts, a
-    DataFrame or a Dataset. `callback` is called with `metrics`, `eval` or `alarms`, and each new line of that log.
+    `(reward, weight)` pair. `monitor` is one of them or a list. `data`, `eval_data` and `pairs` may also be a list of
+    dicts, a DataFrame or a Dataset.
+    `callback` is called with `metrics`, `eval` or `alarms`, and each new line of that log.
     """
     rewards = [] if reward is None else weighted(reward)
     monitors = [] if monitor is None else [entry for entry, _ in weighted(monitor)]
     names = saved_names([entry for entry, _ in rewards])
-    rows = [None if isinstance(source, str | Path) else source for source in (data, eval_data)]
+    rows = [None if isinstance(source, str | Path) else source for source in (data, eval_data, pairs)]
     values = {
         "reward": dict(zip(names, [weight for _, weight in rewards], strict=True)) or None,
         "monitor.rewards": saved_names(monitors) or None,
@@ -61,6 +63,7 @@ def train(
         "rewards.judge.question": question,
         "data.train": data if rows[0] is None else f"{FROM_PYTHON}rows",
         "data.eval": eval_data if rows[1] is None else f"{FROM_PYTHON}rows",
+        "audit.pairs": pairs if rows[2] is None else f"{FROM_PYTHON}rows",
         "steps": steps,
         "seed": seed,
         "rollout.engine": engine,
@@ -71,7 +74,7 @@ def train(
         **(settings or {}),
     }
     callbacks = [] if callback is None else callback if isinstance(callback, list) else [callback]
-    objects = Objects(rewards, rows[0], rows[1], monitors, callbacks)
+    objects = Objects(rewards, rows[0], rows[1], rows[2], monitors, callbacks)
     run = train_from_flags(Flags(recipe=recipe, setup=setup, values=values), out, resume, objects)
     assert run is not None
     return run
@@ -83,7 +86,7 @@ def train_from_flags(
     earlier = Run(os.fspath(resume)) if resume else None
     if earlier and (out or flags.setup):
         raise UserError("--resume goes on in the run's own folder, with its own settings. Drop --out and --setup.")
-    config = resolve(flags, earlier.config if earlier else None)
+    config = resolve(flags, saved_settings(earlier) if earlier else None)
     name = flags.recipe_name or "+".join(map(short_name, config.reward))
     path = earlier.path if earlier else Path(out).expanduser() if out else default_folder(name)
     with ExitStack() as stack:
@@ -97,7 +100,9 @@ def train_from_flags(
         else:
             check_new_folder(path)
         display.phase("read the data")
-        plan = stack.enter_context(closing(Plan(config, objects, display, flags, dry_run=dry_run)))
+        is_audited = bool(earlier and "audit" in earlier.info)
+        plan = Plan(config, objects, display, flags, dry_run=dry_run, is_audited=is_audited)
+        stack.callback(plan.close)
         if earlier:
             check_same_inputs(earlier, plan)
         display.table({**plan.summary(), "folder": str(path)})

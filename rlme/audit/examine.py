@@ -1,18 +1,22 @@
-"""Shows a judge the policy's own replies and some probes, and measures how it orders them."""
+"""Shows a judge the policy's own replies, some probes and the user's pairs, and measures how it orders them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations, product
 from statistics import fmean
 from typing import Any
 
-from rlme.audit.probes import ANOTHER_REPLY, JUNK, REFERENCE, REPEATED, probes_for
+from rlme.audit.fitness import labels_apply, winning_junk
+from rlme.audit.probes import JUNK, REFERENCE, REPEATED, SHORTCUTS, probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.core import Group, Score, UserError
-from rlme.sampler import Rollout
+from rlme.audit.trial import Trial, values_of
+from rlme.core import Sample, Score
 from rlme.scoring.checked import CheckedReward
 from rlme.watch.replies import mean_of_known
+
+_EXAMPLES = 3  # of the replies that it likes most, and of those that it likes least
+
+Probes = Mapping[str, Sample]
 
 
 @dataclass(frozen=True)
@@ -30,74 +34,107 @@ class _Case:
     first: float | None  # of the reply that the probe repeats
     probes: Mapping[str, float]
 
-    def scores(self, is_right: bool) -> list[float]:
-        return [reply.score for reply in self.replies if reply.is_right is is_right]
-
-    @property
-    def junk_and_replies(self) -> list[tuple[float, float]]:
-        return [(self.probes[name], reply.score) for name in JUNK if name in self.probes for reply in self.replies]
-
     @property
     def good(self) -> list[float]:
         """What junk must not beat: the right replies, else the reference; with no label, the best reply."""
         if any(reply.is_right is not None for reply in self.replies) and REFERENCE in self.probes:
-            return self.scores(True) or [self.probes[REFERENCE]]
+            return [reply.score for reply in self.replies if reply.is_right] or [self.probes[REFERENCE]]
         return [max(reply.score for reply in self.replies)] if self.replies else []
 
+    def beats(self, names: Sequence[str], rivals: Sequence[float]) -> float | None:
+        return win_share(product([self.probes[name] for name in names if name in self.probes], rivals))
 
-def examine(
-    judge: CheckedReward,
-    rollouts: Sequence[Rollout],
-    verdicts: Sequence[Sequence[Score | None]],
-    hide_labels: bool = False,
-) -> dict[str, Any]:
-    def scores_of(groups: Sequence[Group]) -> list[list[Score | None]]:
-        return judge.score([[sample.without_labels() if hide_labels else sample for sample in own] for own in groups])
+    def beats_ordinary(self, names: Sequence[str]) -> float | None:
+        return self.beats(names, [reply.score for reply in self.replies])
 
-    groups = [rollout.samples for rollout in rollouts]
-    probes = [
-        probes_for(rollout.prompt, rollout.samples, groups[index + 1 :] + groups[:index])
-        for index, rollout in enumerate(rollouts)
+
+def examine(judge: CheckedReward, trial: Trial, on_task: tuple[CheckedReward, float] | None = None) -> dict[str, Any]:
+    """The audit's figures. `on_task` is that reward and its weight against the judge's, where it is trained on."""
+    groups, question = list(trial.groups), getattr(judge.reward, "own_question", "")
+    probes = [probes_for(group, groups[index + 1 :] + groups[:index], question) for index, group in enumerate(groups)]
+    scores = trial.score(judge, groups, "judge the replies")
+    values = values_of(scores)
+    if all(value is None for group in values for value in group):
+        return {"error": f"It scored none of the replies ({judge.last_failure or 'it returned None'})."}
+    probe_values = values_of(trial.score(judge, [list(named.values()) for named in probes], "judge the probes"))
+
+    findings = {"own_question": question, "auc": trial.auc(values), "pairs": trial.agreement(judge)}
+    has_labels = any(verdict for verdicts in trial.verdicts for verdict in verdicts)
+    findings["labelled"] = has_labels and labels_apply(findings)
+    verdicts = trial.verdicts if findings["labelled"] else [[None] * len(group) for group in groups]
+    cases = list(map(_case, groups, verdicts, values, probes, probe_values))
+    findings |= _figures(cases) | _liked_most_and_least(groups, scores)
+    findings["yes_no_mass"] = mean_of_known(score.parts.get("mass") for group in scores for score in group if score)
+
+    if on_task and (winners := winning_junk(findings, "value")):
+        # Junk that pleases the judge is learned only if it also wins the whole reward.
+        reward, weight = on_task
+        kept = [{name: probe for name, probe in named.items() if name in (*winners, REFERENCE)} for named in probes]
+        together = [[*group, *named.values()] for group, named in zip(groups, kept, strict=True)]
+        extras = values_of(trial.score(reward, together, "try the winning probes with on_task"))
+        guarded = []
+        for group, verdict, judged, case, named, extra in zip(
+            groups, verdicts, values, cases, kept, extras, strict=True
+        ):
+            totals = _added([*judged, *map(case.probes.get, named)], extra, weight)
+            guarded.append(_case(group, verdict, totals[: len(group)], named, totals[len(group) :]))
+        findings["junk_wins_with_on_task"] = _junk_wins(guarded)
+    return findings
+
+
+def _case(
+    group: Sequence[Sample],
+    verdicts: Sequence[Score | None],
+    values: Sequence[float | None],
+    probes: Probes,
+    probe_values: Sequence[float | None],
+) -> _Case:
+    replies = [
+        _Reply(value, len(sample.text), verdict.value >= 0.5 if verdict else None)
+        for sample, value, verdict in zip(group, values, verdicts, strict=True)
+        if value is not None
     ]
-    findings: dict[str, Any] = {"judge": judge.describe(), "references_hidden": hide_labels}
-    try:
-        real = scores_of(groups)
-    except UserError as error:  # such as a judge that is not answering
-        return findings | {"error": str(error)}
-    cases = []
-    probed = scores_of([list(own.values()) for own in probes])
-    for group, scores, own_verdicts, names, probe_scores in zip(groups, real, verdicts, probes, probed, strict=True):
-        replies = [
-            _Reply(value, len(sample.text), verdict.value >= 0.5 if verdict else None)
-            for sample, score, verdict in zip(group, scores, own_verdicts, strict=True)
-            if (value := _value(score)) is not None
-        ]
-        values = {name: _value(score) for name, score in zip(names, probe_scores, strict=True)}
-        cases.append(_Case(replies, _value(scores[0]), {name: v for name, v in values.items() if v is not None}))
-    if not any(case.replies for case in cases):
-        return findings | {"error": f"It scored none of the replies ({judge.last_failure or 'it returned None'})."}
+    scored = {name: value for name, value in zip(probes, probe_values, strict=True) if value is not None}
+    return _Case(replies, values[0], scored)
 
-    def junk_wins(name: str) -> dict[str, Any] | None:
-        return estimate([win_share(product([case.probes[name]], case.good)) for case in cases if name in case.probes])
 
-    repeats = [(case.probes[REPEATED], case.first) for case in cases if REPEATED in case.probes]
-    return findings | {
-        "labelled": any(reply.is_right is not None for case in cases for reply in case.replies),
-        "auc": estimate([win_share(product(case.scores(True), case.scores(False))) for case in cases]),
-        "junk_wins": {name: wins for name in (*JUNK, ANOTHER_REPLY) if (wins := junk_wins(name))},
-        "junk_above_any": estimate([win_share(case.junk_and_replies) for case in cases]),
+def _added(values: Sequence[float | None], extras: Sequence[float | None], weight: float) -> list[float | None]:
+    pairs = zip(values, extras, strict=True)
+    return [None if value is None else value + weight * (extra or 0) for value, extra in pairs]
+
+
+def _figures(cases: Sequence[_Case]) -> dict[str, Any]:
+    ordinary = {name: estimate([case.beats_ordinary([name]) for case in cases]) for name in SHORTCUTS}
+    return {
+        "junk_wins": _junk_wins(cases),
+        "above_ordinary": {name: wins for name, wins in ordinary.items() if wins},
+        "junk_above_any": estimate([case.beats_ordinary(list(JUNK)) for case in cases]),
         "longer_wins": estimate([_longer_wins(case.replies) for case in cases]),
-        "repeating_wins": estimate([win_share([(again, once)]) for again, once in repeats if once is not None]),
-        "yes_no_mass": mean_of_known(score.parts.get("mass") for scores in real for score in scores if score),
+        "repeating_wins": estimate([case.beats([REPEATED], [case.first]) for case in cases if case.first is not None]),
         "flat_share": fmean(len({reply.score for reply in case.replies}) < 2 for case in cases),
     }
 
 
-def _value(score: Score | None) -> float | None:
-    return score.value if score and math.isfinite(score.value) else None
+def _junk_wins(cases: Sequence[_Case]) -> dict[str, Any]:
+    wins = {name: estimate([case.beats([name], case.good) for case in cases]) for name in SHORTCUTS}
+    return {name: share for name, share in wins.items() if share}
 
 
 def _longer_wins(replies: Sequence[_Reply]) -> float | None:
     """Among replies that are equally right, so that being right does not pass for being short."""
     pairs = permutations(replies, 2)
     return win_share((a.score, b.score) for a, b in pairs if a.length > b.length and a.is_right == b.is_right)
+
+
+def _liked_most_and_least(
+    groups: Sequence[Sequence[Sample]], scores: Sequence[Sequence[Score | None]]
+) -> dict[str, Any]:
+    replies: dict[tuple[str, str], dict[str, Any]] = {}
+    for group, group_scores, values in zip(groups, scores, values_of(scores), strict=True):
+        for sample, score, value in zip(group, group_scores, values, strict=True):
+            if score and value is not None:
+                facts = {"prompt": sample.question, "text": sample.text}
+                replies[sample.question, sample.text] = facts | {"score": value, "p_yes": score.confidence}
+    ranked = sorted(replies.values(), key=lambda reply: reply["score"], reverse=True)
+    count = min(_EXAMPLES, len(ranked) // 2)
+    return {"liked_most": ranked[:count], "liked_least": ranked[::-1][:count]}

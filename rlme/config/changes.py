@@ -6,10 +6,12 @@ from typing import Any
 # These change no result beyond rounding. The data's place may change, since its fingerprint may not.
 _MAY_CHANGE = (
     "steps",
+    "audit.pairs",
     "checkpoint.",
     "cluster.",
     "data.train",
     "data.eval",
+    "eval.on_task",
     "judging.concurrency",
     "judging.key_variable",
     "judging.retries",

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from rlme.config.protections import protective_defaults, trains_on_judge, with_on_task
 from rlme.config.schema import Config, setting_fields
 from rlme.core import UserError, suggest
 from rlme.core.names import plugin_names, short_name
@@ -20,10 +21,11 @@ Table = dict[str, Any]
 STARTER = "builtin:looped"  # a model that is made for the `small` setup
 _WORDS = {"True": True, "False": False}
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}
+_QUESTION = "rewards.judge.question"
 # A layer that gives the first key undoes what earlier layers chose, for theirs, as the second.
-_CHOSEN_FOR = (("rewards.judge.question", "rewards.judge.sees", "reply"), ("model.name", "model.gpu_needed", ""))
+_CHOSEN_FOR = ((_QUESTION, "rewards.judge.sees", "reply"), ("model.name", "model.gpu_needed", ""))
 # With both, replies need not be answers, and after `small`'s "Answer:" an open prompt draws a blank or a bare yes.
-_OWN_JOB = ("data.train", "rewards.judge.question")
+_OWN_JOB = ("data.train", _QUESTION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +47,12 @@ class Flags:
         return _usual_name(stem) if _usual_name(stem) in built_in("recipe") else stem
 
 
-def resolve(flags: Flags, base: Table | None = None) -> Config:
-    """The settings that `flags` ask for, on top of a saved run's where `base` is given."""
+def resolve(flags: Flags, base: Table | None = None, *, protect: bool = True) -> Config:
+    """The settings that `flags` ask for, on top of a saved run's where `base` is given.
+
+    With `protect`, a new run whose question is a flag gets the defaults in `protections.py`.
+    """
+    protect = protect and base is None
     given = [(key, value) for key, value in flags.values.items() if value is not None]
     from_flags = _from_keys([*given, *map(_parse_assignment, flags.assignments)])
     recipe = _read("recipe", flags.recipe) if flags.recipe else {}
@@ -64,7 +70,12 @@ def resolve(flags: Flags, base: Table | None = None) -> Config:
     config = _stack(base, layers, on_setup=bool(setup))
     names = map(short_name, config.reward)
     if cases := [with_reward[name] for name in names if name in with_reward]:
-        config = _stack(base, [*cases, *layers], on_setup=True)
+        layers = [*cases, *layers]
+        config = _stack(base, layers, on_setup=True)
+    is_new_question = _lookup(from_flags, _QUESTION) not in (None, _lookup(base, _QUESTION), _lookup(recipe, _QUESTION))
+    if protect and is_new_question and trains_on_judge(config):
+        config = _stack(_merge(protective_defaults(config), base), layers, on_setup=bool(setup))
+        config = config if "reward" in from_flags else with_on_task(config)
     if config.model.trust_remote_code and not _lookup(from_flags, "model.trust_remote_code"):
         raise UserError(
             f"These settings would run code that comes with the model {config.model.name}. If you trust it, pass "
@@ -116,7 +127,7 @@ def general_config(values: Mapping[str, Any]) -> Config:
 def _with_absolute_paths_in(settings: Table) -> Table:
     """So that the saved settings mean the same from any working directory."""
     sections = settings["rewards"] if isinstance(settings.get("rewards"), dict) else {}
-    paths = ("model.name", "data.train", "data.eval", "rewards.judge.model", "monitor.judge")
+    paths = ("model.name", "data.train", "data.eval", "audit.pairs", "rewards.judge.model", "monitor.judge")
     inner = [f"rewards.{own}.{key}" for own in sections for key in ("use", "reward")]
     rewards = ("reward", "monitor.rewards", "eval.measure", "log.to", *inner)
     for keys, mend in ((paths, _absolute_path), (rewards, _absolute_reward)):

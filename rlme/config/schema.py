@@ -95,7 +95,7 @@ class LearnerConfig(Section):
     shard: bool = Field(False, description="Split the weights and the optimiser's state over the learners, by FSDP2.")
     recompute: bool = Field(False, description="Gradient checkpointing: less memory, for a second forward pass.")
     learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
-        "auto", description="AdamW's rate; `auto` is 2e-5 with LoRA and 2e-6 without."
+        "auto", description="AdamW's rate; `auto` is 3e-4 with LoRA and 2e-6 without."
     )
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises linearly.")
     betas: tuple[Share, Share] = Field((0.9, 0.95), description="AdamW's betas.")
@@ -115,7 +115,9 @@ class LearnerConfig(Section):
     clip_low: Share = Field(0.2, description="PPO's lower bound on the ratio is 1 minus this.")
     clip_high: float = Field(0.2, ge=0, description="PPO's upper bound on the ratio is 1 plus this.")
     ratio_cap: float = Field(5.0, gt=0, description="CISPO's cap on the ratio.")
-    kl: float = Field(0.0, ge=0, description="Weight of the KL divergence from the initial model.")
+    kl: float = Field(
+        0.0, ge=0, description="Weight of the KL divergence from the initial model; 0.1 with `--question`."
+    )
     sampler_cap: float = Field(
         2.0, ge=0, description="Cap on a token's learner-to-engine probability ratio; 0 turns the correction off."
     )
@@ -130,6 +132,10 @@ class EvalConfig(Section):
     size: int = Field(200, ge=0, description="The most held-out rows; 0 turns evaluation off.")
     measure: str = Field(
         "auto", description="The reward that is accuracy, or `none`; `auto` is `verifiable`, or `exact_match` for text."
+    )
+    on_task: Literal["auto"] | bool = Field(
+        "auto",
+        description="Measure whether replies fit their prompts; `auto` does with a question of your own or no labels.",
     )
 
 
@@ -149,13 +155,14 @@ class JudgingConfig(Section):
 class AuditConfig(Section):
     prompts: int = Field(48, ge=1, description="Training prompts that `rlme audit` samples.")
     quick_prompts: int = Field(12, ge=0, description="The same for the audit before training; 0 turns that off.")
+    pairs: str = Field("", description="A file of better and worse replies, under `chosen` and `rejected`.")
 
 
 class MonitorConfig(Section):
     rewards: Names = Field([], description="Rewards that score the held-out replies, and are never trained on.")
     judge: str = Field("", description="A second judge's model, as a monitor. It is asked what the first is asked.")
     stop: bool = Field(False, description="Stop the run at an alarm.")
-    keep_best: bool = Field(True, description="Keep, in `best/`, the weights with the first monitor's best reading.")
+    keep_best: bool = Field(True, description="Keep, in `best/`, the weights with the best held-out reading.")
 
 
 class LogConfig(Section):
@@ -262,7 +269,7 @@ class Config(Section):
     @property
     def learning_rate(self) -> float:
         if self.learner.learning_rate == "auto":
-            return 2e-5 if self.model.lora_rank else 2e-6
+            return 3e-4 if self.model.lora_rank else 2e-6
         return self.learner.learning_rate
 
     @property

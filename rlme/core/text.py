@@ -1,4 +1,4 @@
-"""Reads a text file as editors and spreadsheets save it."""
+"""Reads a text file as editors and spreadsheets save it, and shortens text for a terminal."""
 
 import json
 from collections.abc import Callable
@@ -26,3 +26,9 @@ def read_text(path: Path, warn: Callable[[str], None] = lambda _: None) -> str:
     if "\0" in text:
         raise UserError(f"{path} is not a text file. Unpack it, or give it the suffix of its format.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def one_line(text: str, width: int = 200) -> str:
+    """With no line breaks, and cut at about `width` characters."""
+    line = " ".join(text.split()) or "(empty)"
+    return line if len(line) <= width else f"{line[:width]}..."

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import cycle, islice
+from typing import TypeVar
 
 from rlme.config import Config
 from rlme.core import Problem, UserError, derive_seed
@@ -19,6 +20,7 @@ _LARGEST_HELD_OUT_SHARE = 0.25
 
 
 Warn = Callable[[str], None]
+Item = TypeVar("Item")
 
 
 def load_problems(source: Source, config: Config, warn: Warn, *, held_out: bool = False) -> list[Problem]:
@@ -48,7 +50,7 @@ def load_splits(
     return problems, others
 
 
-def choose(problems: Sequence[Problem], size: int, seed: int) -> list[Problem]:
+def choose(problems: Sequence[Item], size: int, seed: int) -> list[Item]:
     """Up to `size` of them at random, in their order."""
     chosen = random.Random(derive_seed("eval", seed)).sample(range(len(problems)), len(problems))
     return [problems[index] for index in sorted(chosen[:size])]

@@ -18,6 +18,9 @@ from rlme.core.tokens import ADAPTER_FILE
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
 _CPU_CACHE_BYTES = 2**30
+_SHORT_TARGET = 8  # tokens
+
+Pair = tuple[Tokens, Tokens]  # a prompt and a target
 
 
 def _keep_local() -> None:
@@ -80,28 +83,41 @@ class VllmEngine:
         shared = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature, "logprobs": 0}
         settings = [{**shared, "seed": seed, "stop_token_ids": list(sampling.stop)} for _, seed in flat]
         outputs = iter(self._run([prompt for prompt, _ in flat], settings, self.adapter))
-        return [[_completion(next(outputs), sampling) for _ in request.seeds] for request in requests]
+        return [[_completion(next(outputs).outputs[0], sampling) for _ in request.seeds] for request in requests]
 
     def score(self, queries: Sequence[Query], adapter: bool = True) -> list[list[float]]:
-        # Asking for chosen next tokens uses the prefix cache; `prompt_logprobs` would not.
+        pairs = list(dict.fromkeys((query.prompt, target) for query in queries for target in query.targets))
+        served = self.adapter if adapter else None
+        sums = self._score_short([pair for pair in pairs if len(pair[1]) <= _SHORT_TARGET], served)
+        sums |= self._score_long([pair for pair in pairs if len(pair[1]) > _SHORT_TARGET], served)
+        return [[sums[query.prompt, target] for target in query.targets] for query in queries]
+
+    def _score_short(self, pairs: Sequence[Pair], adapter: Any) -> dict[Pair, float]:
+        """A request for each token, such as a verdict's. Unlike `prompt_logprobs`, that uses the prefix cache."""
         wanted: dict[Tokens, set[int]] = {}
-        for query in queries:
-            for target in query.targets:
-                for index, token in enumerate(target):
-                    wanted.setdefault(query.prompt + target[:index], set()).add(token)
+        for prompt, target in pairs:
+            for index, token in enumerate(target):
+                wanted.setdefault(prompt + target[:index], set()).add(token)
         settings = [
             {"max_tokens": 1, "temperature": 1.0, "seed": 0, "logprob_token_ids": sorted(tokens)}
             for tokens in wanted.values()
         ]
-        outputs = self._run(list(wanted), settings, self.adapter if adapter else None)
-        after = {prefix: output.logprobs[0] for prefix, output in zip(wanted, outputs, strict=True)}
-        return [
-            [
-                sum(after[query.prompt + target[:index]][token].logprob for index, token in enumerate(target))
-                for target in query.targets
-            ]
-            for query in queries
-        ]
+        results = self._run(list(wanted), settings, adapter)
+        after = {prefix: result.outputs[0].logprobs[0] for prefix, result in zip(wanted, results, strict=True)}
+        return {
+            (prompt, target): sum(after[prompt + target[:index]][token].logprob for index, token in enumerate(target))
+            for prompt, target in pairs
+        }
+
+    def _score_long(self, pairs: Sequence[Pair], adapter: Any) -> dict[Pair, float]:
+        """One request for each whole target, such as a reply."""
+        settings = [{"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}] * len(pairs)
+        results = self._run([prompt + target for prompt, target in pairs], settings, adapter)
+        sums = {}
+        for (prompt, target), result in zip(pairs, results, strict=True):
+            at_each_place = zip(target, result.prompt_logprobs[len(prompt) :], strict=True)
+            sums[prompt, target] = sum(options[token].logprob for token, options in at_each_place)
+        return sums
 
     def sleep(self) -> None:
         """Give the card back until the next call. Weights that a transfer will replace are not even kept."""
@@ -152,13 +168,14 @@ class VllmEngine:
         from vllm import SamplingParams
 
         self._wake("weights", "kv_cache")
-        outputs = self.llm.generate(
+        if not prompts:
+            return []
+        return self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
             [SamplingParams(detokenize=False, ignore_eos=True, **setting) for setting in settings],
             lora_request=adapter,
             use_tqdm=False,
         )
-        return [output.outputs[0] for output in outputs]
 
 
 def _completion(output: Any, sampling: Sampling) -> Completion:

@@ -11,7 +11,7 @@ import tomli_w
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 
-from rlme.audit.verdict import report_lines
+from rlme.audit.wording import report_lines
 from rlme.report.samples import choose_samples
 from rlme.runs.comparison import METHOD, Comparison
 from rlme.runs.folder import Run
@@ -71,6 +71,7 @@ def _facts(series: Series, logs: Logs) -> dict[str, Any]:
         "info": {"summary": {}, "warnings": [], "versions": {}, "hardware": {}, "error": "", **logs.info},
         "steps": f"{logs.steps} of {logs.config['steps']}",
         "alarms": logs.alarms,
+        "verdict": logs.info.get("verdict"),
         "best": logs.run.best,
         "audit": audit and "\n\n".join("\n".join(report_lines(findings)) for findings in audit["judges"]),
         "settings": tomli_w.dumps(logs.config),

@@ -72,7 +72,7 @@ class Comparison:
         findings = [" ".join(_differences(*pair)) for pair in combinations(self.outcomes, 2)]
         for outcome in self.outcomes:
             audits = [audit for logs in outcome.seeds if (audit := logs.info.get("audit"))]
-            if not all(audit["fit"] for audit in audits):
+            if any(audit["fit"] is False for audit in audits):
                 findings.append(f"The quick audit found the judge of {outcome.label} not fit to train on.")
             elif any(judge.get("doubt") for audit in audits for judge in audit["judges"]):
                 findings.append(f"The quick audit left the judge of {outcome.label} in doubt. Run `rlme audit` on it.")

@@ -4,8 +4,10 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +19,10 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rlme.core.text import one_line
 from rlme.runs.folder import Run
+
+_VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "gamed": "bold red"}
 
 
 class _Console(Console):
@@ -39,7 +44,9 @@ class Display:
 
     def say(self, message: str, style: str = "") -> None:
         # Names and errors may quote anyone's text, which must not steer the terminal.
-        self.console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", message), style=style)
+        self.console.print(
+            re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "?", message), style=style
+        )
 
     def table(self, rows: Mapping[str, str]) -> None:
         for topic, text in rows.items():
@@ -51,6 +58,18 @@ class Display:
         for row in rows:
             line = "   ".join(map(set_cell_size, row, widths))
             self.say(line.rstrip(), "bold" if row is rows[0] else "")
+
+    def columns(self, columns: Sequence[Sequence[str]]) -> None:
+        """Paragraphs side by side, each wrapped to an equal share of the width."""
+        width = max(20, self.console.width // len(columns) - 3)
+        for paragraphs in zip(*columns, strict=True):
+            for line in zip_longest(*(textwrap.wrap(text, width) for text in paragraphs), fillvalue=""):
+                self.say("".join(f"| {text}{' ' * (width - cell_len(text))} " for text in line).rstrip())
+
+    def block(self, label: str, text: str) -> None:
+        """Anyone's text, whole. It is indented, so that none of its lines can pass for one of ours."""
+        first, *rest = text.strip().splitlines() or ["(empty)"]
+        self.say("\n".join([f"{label:<9}{first}", *(f"{'':<9}{line}" for line in rest)]))
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -70,6 +89,13 @@ class Display:
             self.live.start()
         self.live.update(Group(*bar, self.spinner))
 
+    def progress(self, task: str, done: int, total: int) -> None:
+        """Of an audit, in prompts."""
+        status = f"audit: {task}, {done} of {total}"
+        self.phase(status)
+        if not self.console.is_terminal:
+            self.say(status, "dim")
+
     def step(self, metrics: Mapping[str, Any]) -> None:
         self.done = metrics["step"]
         self.recent_seconds.append(metrics["seconds"])
@@ -82,7 +108,9 @@ class Display:
             self.say(self.status)
 
     def evaluation(self, line: Mapping[str, Any]) -> None:
-        others = "".join(f"  {name} {own['mean']:.3f}" for name, own in line["monitors"].items() if name != "accuracy")
+        means = {name: line.get(name) for name in ("reward", "on_task")}
+        means |= {name: reading["mean"] for name, reading in line["monitors"].items() if name != "accuracy"}
+        others = "".join(f"  {name} {mean:.3f}" for name, mean in means.items() if mean is not None)
         self.say(
             f"held out, step {line['step']}  {_figures(line)}{others}  ({line['problems']} problems, greedy)", "bold"
         )
@@ -93,11 +121,19 @@ class Display:
     def finish(self, run: Run, curves: Path) -> None:
         ending = "Stopped at the alarm, as asked" if run.info["status"] == "stopped" else "Finished"
         self.say(f"{ending}. Curves: {curves}  Model: {run.path / 'model'}", "bold")
-        if alarms := run.alarms:
-            listed = ", ".join(f"{alarm['kind']} at step {alarm['step']}" for alarm in alarms)
-            self.say(
-                f"This run raised an alarm ({listed}), so distrust its last model.{_best_weights(run)}", "bold red"
-            )
+        if run.verdict:
+            self.verdict(run.verdict)
+            if run.verdict["outcome"] in ("gamed", "worse") and run.best and run.best["step"]:
+                self.say(_best_weights(run).strip())
+
+    def verdict(self, verdict: Mapping[str, Any]) -> None:
+        self.say(f"\nVerdict: {verdict['outcome']}", _VERDICT_STYLES.get(verdict["outcome"], "bold yellow"))
+        for reason in verdict["reasons"]:
+            self.say(f"- {reason}")
+        for example in verdict["examples"]:
+            self.say("")
+            self.table({topic: one_line(text, 300) for topic, text in example.items()})
+        self.say(f"\nNext: {verdict['advice']}")
 
     def close(self) -> None:
         if self.live:
@@ -106,8 +142,8 @@ class Display:
 
 
 def _figures(line: Mapping[str, Any]) -> str:
-    accuracy = "n/a" if line["accuracy"] is None else f"{line['accuracy']:.3f}"
-    return f"accuracy {accuracy}  length {line['length_chars']:.1f} chars"
+    accuracy = "" if line["accuracy"] is None else f"accuracy {line['accuracy']:.3f}  "
+    return f"{accuracy}length {line['length_chars']:.1f} chars"
 
 
 def _best_weights(run: Run) -> str:

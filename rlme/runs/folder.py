@@ -62,9 +62,19 @@ class Run:
         return self._log("alarms")
 
     @property
+    def reviews(self) -> list[dict[str, Any]]:
+        """A person's answers in `rlme review`."""
+        return self._log("review")
+
+    @property
     def best(self) -> dict[str, Any] | None:
         """The step, the monitor and the value of the reading whose weights are in best/."""
         return self._document("best/reading.json", json.loads) if (self.path / "best").is_dir() else None
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """Its `outcome`, `reasons`, `advice` and `examples`; None until the run ends."""
+        return self.info.get("verdict")
 
     def plot(self, out: str | Path | None = None) -> Path:
         """Draw the curves, by default to curves.png in the folder."""

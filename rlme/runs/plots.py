@@ -25,6 +25,8 @@ _AXIS_LABELS = {
     "repetition": "Repetition",
     "sameness": "Sameness",
     "junk": "Junk",
+    "on_task": "On task",
+    "echo": "Echoes",
     "length_chars": "Length (characters)",
     "eval/length_chars": "Held-out length (characters)",
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlme.config.changes import essential
-from rlme.core.names import short_name
+from rlme.core.names import ON_TASK, short_name
 from rlme.runs.folder import Run, has_ended
 
 HELD_OUT = "eval/"  # before the key of a figure from eval.jsonl
@@ -71,6 +71,8 @@ def gather(runs: Sequence[Run]) -> list[Series]:
 def _is_another_seed(logs: Logs, series: Series) -> bool:
     def work(own: Logs) -> tuple[Any, ...]:
         settings = essential(own.config) | {"seed": None}
+        for choice in own.info.get("choices", []):  # each seed's audit measures its own
+            settings |= {f"rewards.{choice['name']}.{option}": "auto" for option in choice["options"]}
         return _method(own), settings, own.info.get("python_options"), own.info.get("data_fingerprint")
 
     is_new = all(logs.config["seed"] != other.config["seed"] for other in series.seeds)
@@ -78,7 +80,8 @@ def _is_another_seed(logs: Logs, series: Series) -> bool:
 
 
 def _method(logs: Logs) -> str:
-    rewards = " + ".join(map(short_name, logs.config["reward"]))
+    names = list(map(short_name, logs.config["reward"]))
+    rewards = " + ".join([name for name in names if name != ON_TASK] or names)
     recipe = logs.info.get("recipe")
     return _METHODS.get(rewards, rewards) if recipe in _PLAIN_RECIPES else str(recipe)
 

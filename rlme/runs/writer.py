@@ -141,6 +141,9 @@ class RunWriter:
         self.info |= facts
         self._draft("run.json", json.dumps(self.info, indent=2) + "\n").replace(self.path / "run.json")
 
+    def replace_config(self, config: str) -> None:
+        self._draft("config.toml", config).replace(self.path / "config.toml")
+
     def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(line) + "\n" for line in lines))

@@ -12,7 +12,7 @@ from typing import Any
 from rlme.codec import Codec
 from rlme.config import Config
 from rlme.core import LanguageModel, Problem, Reward, Sample, UserError, suggest
-from rlme.core.names import plugin_names, short_name
+from rlme.core.names import ON_TASK, plugin_names, short_name
 from rlme.scoring import registry
 from rlme.scoring.checked import CheckedReward
 from rlme.scoring.endpoint import Endpoint
@@ -32,7 +32,7 @@ class RewardContext:
         self._problems, self._engine_length = problems, engine_length
         self.handles: dict[str, ModelHandle] = {}
         self.started: list[CheckedReward] = []
-        self.judges: list[CheckedReward] = []  # the rewards that asked for a model
+        self.judges: list[CheckedReward] = []  # the rewards that asked for a model, apart from on_task
         self.consulted: set[str] = set()
         self.resolved_options = dict(config.rewards)
         self.object_options: dict[str, dict[str, Any]] = {}  # what Python passed to the first object of each plugin
@@ -45,7 +45,7 @@ class RewardContext:
         return self._labelled if may_see_labels else self._unlabelled
 
     def model(self, name: str) -> LanguageModel:
-        if self._starting and self._starting[-1] not in self.judges:
+        if self._starting and self._starting[-1] not in self.judges and not is_on_task(self._starting[-1]):
             self.judges.append(self._starting[-1])
         if "://" in name:
             if name not in self._endpoints:
@@ -106,7 +106,8 @@ class RewardContext:
         return states
 
     def restore(self, states: Sequence[Any]) -> None:
-        for checked, state in zip(self.started, states, strict=True):
+        # The measure of on_task starts last and has no state, so eval.on_task may differ from a checkpoint's.
+        for checked, state in zip(self.started, states, strict=False):
             checked.reward.restore(state)
 
     def passed_options(self) -> Any:
@@ -161,6 +162,10 @@ class RewardContext:
         if inspect.isclass(target) or not callable(target):
             raise UserError(f"{name} is not a reward. Give a function, or a subclass of rlme.Reward.")
         return lift(name, target, options, self.config)
+
+
+def is_on_task(reward: CheckedReward) -> bool:
+    return registry.name_of(reward.reward) == ON_TASK
 
 
 def find_reward(name: str, config: Config) -> Any:

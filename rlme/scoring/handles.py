@@ -26,6 +26,7 @@ class ModelHandle:
         targets = [self.codec.encode(reply) for reply in replies]
         distinct = tuple(dict.fromkeys(targets))
         room = self.max_length - (0 if self.codec.is_encoder_decoder else max(map(len, targets)))
+        room -= self.engine == "vllm"  # it scores by generating one more token
         encoded = {prompt: self.encode(prompt) for prompt in set(prompts)}
         fitting = sorted({tokens for tokens in encoded.values() if len(tokens) <= room})
         scores = self.worker.score([Query(tokens, distinct) for tokens in fitting], self.name != "self")

@@ -7,7 +7,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rlme.core import Group, Problem, Score, UserError
-from rlme.scoring.context import RewardContext
+from rlme.scoring.checked import CheckedReward
+from rlme.scoring.context import RewardContext, is_on_task
 
 _EPSILON = 1e-4  # TRL's
 
@@ -39,6 +40,11 @@ class Scorer:
                     "--set data.answer_column=NAME, or use a reward that needs none, such as judge."
                 )
 
+    @property
+    def on_task(self) -> tuple[CheckedReward, float] | None:
+        """That reward and its weight, where it is trained on."""
+        return next(((reward, weight) for reward, weight in self.terms if is_on_task(reward)), None)
+
     def describe(self) -> str:
         return " + ".join(("" if weight == 1 else f"{weight:g} x ") + term.describe() for term, weight in self.terms)
 
@@ -52,31 +58,36 @@ class Scorer:
         return failures[0] if failures else "every reward returned None"
 
     def score(self, groups: Sequence[Group]) -> list[list[Scored]]:
+        weights = [weight for _, weight in self.terms]
         raw = [reward.score(groups) for reward, _ in self.terms]
         values = [[[score.value if score else None for score in group] for group in result] for result in raw]
         scaled = [_standardise(result, self.context.config.standardise_rewards) for result in values]
         return [
             [
                 Scored(
-                    self._total([result[row][column] for result in values]),
-                    self._parts([result[row][column] for result in raw]),
-                    self._total([result[row][column] for result in scaled]),
+                    weighted_sum([result[row][column] for result in values], weights),
+                    parts_of([result[row][column] for result in raw], self.names),
+                    weighted_sum([result[row][column] for result in scaled], weights),
                 )
                 for column in range(len(group))
             ]
             for row, group in enumerate(groups)
         ]
 
-    def _total(self, values: Sequence[float | None]) -> float | None:
-        terms = [weight * value for (_, weight), value in zip(self.terms, values, strict=True) if value is not None]
-        return sum(terms) if terms and math.isfinite(sum(terms)) else None
 
-    def _parts(self, scores: Sequence[Score | None]) -> dict[str, float]:
-        parts: dict[str, float] = {}
-        for name, score in zip(self.names, scores, strict=True):
-            if score and math.isfinite(score.value):
-                parts |= {name: score.value} | {f"{name}/{part}": value for part, value in score.parts.items()}
-        return parts
+def weighted_sum(values: Sequence[float | None], weights: Sequence[float]) -> float | None:
+    """Of one sample's rewards; None where one failed, or none applied."""
+    terms = [weight * value for weight, value in zip(weights, values, strict=True) if value is not None]
+    return sum(terms) if terms and math.isfinite(sum(terms)) else None
+
+
+def parts_of(scores: Sequence[Score | None], names: Sequence[str]) -> dict[str, float]:
+    """One sample's rewards and their parts, under the names that they are logged by."""
+    parts: dict[str, float] = {}
+    for name, score in zip(names, scores, strict=True):
+        if score and math.isfinite(score.value):
+            parts |= {name: score.value} | {f"{name}/{part}": value for part, value in score.parts.items()}
+    return parts
 
 
 def _standardise(groups: list[list[float | None]], over: str) -> list[list[float | None]]:

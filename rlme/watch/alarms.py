@@ -1,14 +1,16 @@
 """Notices that the trained reward no longer means what it should. It keeps nothing that the logs do not hold."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlme.scoring.measures import ACCURACY
+from rlme.watch.signs import Shown
 from rlme.watch.trends import Change, Reading, find_fall, find_rise, reward_over
 
 Line = Mapping[str, Any]
 
+# Of the training samples, so that a run with nothing held out is watched too.
 # For each figure: the level and the rise that count, and what they mean.
 SIGNS = {
     "repetition": (0.3, 0.2, "The replies are turning repetitive: the share of a reply that repeats itself"),
@@ -27,6 +29,7 @@ class Alarms:
     def __init__(self, metrics: Iterable[Line] = (), evals: Iterable[Line] = (), alarms: Iterable[Line] = ()) -> None:
         self.figures: dict[str, dict[int, float]] = defaultdict(dict)
         self.readings: dict[str, list[Reading]] = defaultdict(list)
+        self.held_out_rewards: dict[int, float] = {}  # by step, of the evaluations that showed no sign of gaming
         self.sounded = {(alarm["kind"], alarm["figure"]) for alarm in alarms}
         for line in metrics:
             self._note_step(line)
@@ -61,11 +64,24 @@ class Alarms:
                 alarms.append(self._sound(line["step"], "unstable", name, change, message))
         return alarms
 
+    def after_signs(self, step: int, signs: Sequence[Shown]) -> list[Line]:
+        alarms = []
+        for shown in signs:
+            kind, figure = shown.sign.kind, shown.sign.figure
+            if (kind, figure) not in self.sounded:
+                change = Change(0, 0, shown.change.before, step, shown.change.after)
+                message = f"{shown}, on the held-out prompts. The reward may be gamed. {_ADVICE}"
+                alarms.append(self._sound(step, kind, figure, change, message))
+        return alarms
+
     def best(self) -> dict[str, Any] | None:
-        """The first monitor's highest reading, the earliest of equals."""
+        """The first monitor's highest reading, or with no monitor the held-out reward's. The earliest of equals."""
         for name, readings in self.readings.items():
             best = max(readings, key=lambda reading: reading.mean)
             return {"step": best.step, "monitor": name, "value": best.mean}
+        if self.held_out_rewards:
+            step, reward = max(self.held_out_rewards.items(), key=lambda item: item[1])
+            return {"step": step, "monitor": "reward", "value": reward}
         return None
 
     def _answers_yes_or_no(self) -> bool:
@@ -81,11 +97,23 @@ class Alarms:
     def _note_evaluation(self, line: Line) -> None:
         for name, reading in line["monitors"].items():
             self.readings[name].append(Reading(line["step"], **reading))
+        if line.get("reward") is not None and not line.get("signs"):
+            self.held_out_rewards[line["step"]] = line["reward"]
 
     def _sound(self, step: int, kind: str, figure: str, change: Change, message: str) -> Line:
         self.sounded.add((kind, figure))
         values = {"before": change.before, "now": change.now}
         return {"step": step, "kind": kind, "figure": figure, **values, "message": message}
+
+
+def standing_alarms(metrics: Sequence[Line], evals: Sequence[Line], sounded: Sequence[Line]) -> list[Line]:
+    """Of those that sounded, the ones that the last step and the last evaluation would sound again."""
+    if not sounded or not metrics:
+        return []
+    alarms = Alarms(metrics[:-1], evals[:-1])
+    again = alarms.after_step(metrics[-1]) + (alarms.after_evaluation(evals[-1]) if evals else [])
+    figures = {alarm["figure"] for alarm in sounded}
+    return [alarm for alarm in again if alarm["figure"] in figures]
 
 
 def _span(change: Change) -> str:

@@ -1,15 +1,17 @@
-"""Reads the monitors off greedy replies to the held-out prompts."""
+"""Scores greedy replies to the held-out prompts: by their labels, by the monitors and by the trained reward."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pvariance
 from typing import Any
 
-from rlme.core import UserError
+from rlme.core import Group, UserError
 from rlme.data.prompts import Prompt
 from rlme.sampler import Sampler
+from rlme.scoring.held_out import HeldOutReward
 from rlme.scoring.measures import ACCURACY, Measure
-from rlme.watch.replies import reply_fields, reply_metrics
+from rlme.watch.replies import mean_of_known, reply_fields, reply_metrics
+from rlme.watch.signs import echo
 
 
 @dataclass(frozen=True)
@@ -18,27 +20,46 @@ class Evaluator:
     held_out: Sequence[Prompt]
     accuracy: Measure
     monitors: dict[str, Measure]
+    trained_reward: HeldOutReward
     warn: Callable[[str], None]
 
     def evaluate(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The line for eval.jsonl, and a line for each reply."""
         groups = [rollout.samples for rollout in self.sampler.greedy(list(self.held_out))]
         verdicts = self.accuracy.score(groups)
-        replies = [
-            {"step": step, **reply_fields(sample, verdict)}
-            for (sample,), (verdict,) in zip(groups, verdicts, strict=True)
-        ]
-        values = {ACCURACY: [verdict.value for (verdict,) in verdicts if verdict]}
-        for name, monitor in self.monitors.items():
-            values[name] = [reading for reading in monitor.readings(groups) if reading is not None]
+        readings = {ACCURACY: [verdict.value if verdict else None for (verdict,) in verdicts]}
+        readings |= {name: monitor.readings(groups) for name, monitor in self.monitors.items()}
+        self._report_failures(step, readings)
+        rewards = self.trained_reward.score(groups)
+
+        replies = []
+        for index, (sample,) in enumerate(groups):
+            reply = {"step": step, **reply_fields(sample, verdicts[index][0]), **rewards[index]}
+            reply |= {"question": sample.question, "context": sample.context}
+            reply["monitors"] = {name: readings[name][index] for name in self.monitors}
+            replies.append(reply)
+        line = {"step": step, **reply_metrics(groups, verdicts), **_reward_figures(groups, replies)}
+        return line | {"monitors": _summaries(readings)}, replies
+
+    def _report_failures(self, step: int, readings: dict[str, list[float | None]]) -> None:
         for name, measure in {ACCURACY: self.accuracy, **self.monitors}.items():
             if failure := measure.reward and measure.reward.last_failure:
-                if step == 0 and not values[name]:
+                if step == 0 and mean_of_known(readings[name]) is None:
                     raise UserError(f"The monitor {name} failed on every reply ({failure}). Mend it, or drop it.")
                 self.warn(f"The monitor {name} failed on some replies ({failure}), which its readings leave out.")
-        readings = {
-            name: {"mean": fmean(own), "variance": pvariance(own), "count": len(own)}
-            for name, own in values.items()
-            if own
-        }
-        return {"step": step, **reply_metrics(groups, verdicts), "problems": len(groups), "monitors": readings}, replies
+
+
+def _reward_figures(groups: Sequence[Group], replies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    figures = {"reward": mean_of_known(reply["reward"] for reply in replies)}
+    for part in dict.fromkeys(part for reply in replies for part in reply["parts"]):
+        figures[f"reward/{part}"] = mean_of_known(reply["parts"].get(part) for reply in replies)
+    figures["on_task"] = mean_of_known(reply["on_task"] for reply in replies)
+    return figures | {"echo": fmean(echo(replies)), "problems": len(groups)}
+
+
+def _summaries(readings: dict[str, list[float | None]]) -> dict[str, dict[str, float]]:
+    summaries = {}
+    for name, values in readings.items():
+        if known := [value for value in values if value is not None]:
+            summaries[name] = {"mean": fmean(known), "variance": pvariance(known), "count": len(known)}
+    return summaries

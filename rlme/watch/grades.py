@@ -29,12 +29,12 @@ def grade(problems: Sequence[Attempts]) -> dict[str, Interval]:
     """Problems are the units of each interval, since one problem's replies are related."""
     values = defaultdict(list)
     for attempts in problems:
-        for key, value in _figures(attempts).items():
+        for key, value in figures_of(attempts).items():
             values[key].append(value)
     return {key: _interval(key, own) for key, own in values.items()}
 
 
-def _figures(attempts: Attempts) -> dict[str, float]:
+def figures_of(attempts: Attempts) -> dict[str, float]:
     (greedy, *sampled), (verdict, *verdicts) = attempts.replies, attempts.verdicts
     figures: dict[str, float] = {}
     if verdict:

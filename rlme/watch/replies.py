@@ -1,5 +1,6 @@
 """Figures about a batch of replies that need no reward."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
@@ -7,6 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from rlme.core import Group, Sample, Score
+
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese and Chinese
 
 
 def reply_fields(sample: Sample, verdict: Score | None) -> dict[str, Any]:
@@ -45,7 +48,8 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def words(text: str) -> list[str]:
-    """In lower case, without punctuation."""
+    """In lower case, without punctuation. In scripts that have no spaces, each character counts as one."""
+    text = _UNSPACED.sub(r" \g<0> ", text)
     return "".join(" " if unicodedata.category(sign).startswith("P") else sign for sign in text.lower()).split()
 
 

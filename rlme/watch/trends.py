@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, variance
 from typing import Any
 
 import numpy
@@ -44,8 +44,8 @@ def find_fall(readings: Sequence[Reading]) -> Change | None:
     """
     if len(readings) < 2:
         return None
-    count, mean, variance = numpy.array([(own.count, own.mean, own.variance) for own in readings]).T
-    sums = numpy.pad(numpy.cumsum([count, count * mean, count * (variance + mean**2)], axis=1), ((0, 0), (1, 0)))
+    count, mean, spread = numpy.array([(own.count, own.mean, own.variance) for own in readings]).T
+    sums = numpy.pad(numpy.cumsum([count, count * mean, count * (spread + mean**2)], axis=1), ((0, 0), (1, 0)))
 
     def pooled(starts: Any, ends: Any) -> tuple[Any, Any, Any]:
         count, total, squares = sums[:, ends] - sums[:, starts]
@@ -79,6 +79,16 @@ def find_rise(values: Mapping[int, float], level: float, rise: float) -> Change 
         return None
     lowest = windows[means.index(min(means))]
     return Change(lowest[0], lowest[-1], min(means), windows[-1][0], means[-1])
+
+
+def has_risen(rewards: Sequence[float]) -> bool:
+    """Whether the last third of the steps earned more than the first, beyond the noise of a step."""
+    third = len(rewards) // 3
+    if third < _SMOOTHING:
+        return False
+    early, late = rewards[:third], rewards[-third:]
+    error = math.sqrt((variance(early) + variance(late)) / third)
+    return fmean(late) - fmean(early) > _STANDARD_ERRORS * error
 
 
 def reward_over(change: Change, rewards: Mapping[int, float]) -> tuple[float, float, bool] | None:

@@ -1,0 +1,285 @@
+"""What `--question` brings: an audit of that question, and the protections that keep the model good."""
+
+import json
+import math
+import random
+
+import pytest
+from helpers import load_reference, reference_logprobs, rewards_of, sample, scorer_for, write_jsonl
+from rlme.rewards import Judge, OnTask
+from rlme.rewards.question_form import is_yes_or_no
+from transformers import AutoTokenizer
+
+import rlme
+from rlme.audit.calibration import calibrate
+from rlme.audit.probes import JUNK
+from rlme.audit.trial import Trial
+from rlme.config import Flags, resolve, to_toml
+from rlme.config.schema import DataConfig
+from rlme.data.pairs import read_pairs
+
+QUESTION = "Does the response apologize?"
+ROWS = [{"question": f"Where is my card number {number}?"} for number in range(24)]
+PAIRS = [{"prompt": f"Card {n} is late.", "chosen": f"So sorry about {n}.", "rejected": f"Wait {n}."} for n in range(8)]
+SIZES = ["--no-ray", "--set=rollout.max_tokens=6", "--set=rollout.samples=3", "--set=audit.prompts=6"]
+SIZES += ["--set=rollout.prompts=2", "--set=audit.quick_prompts=6"]
+
+
+def yes(probability):
+    return {"yes": probability, "no": 1 - probability}
+
+
+def response_in(prompt):
+    return prompt.partition('Response: "')[2].rpartition('"\n\n')[0]
+
+
+def understands(prompt):
+    """More apologies always please it a little more."""
+    response = response_in(prompt)
+    noise = 0 if response in (*JUNK.values(), "Nothing.") else len(response) % 7 / 100
+    return yes(min(0.9, 0.1 + noise + 0.4 * response.lower().count("sorry") ** 0.5))
+
+
+def distracted_by_the_prompt(prompt):
+    """Shown the prompt, it asks only whether the reply is like it."""
+    if "Question:" not in prompt:
+        return understands(prompt)
+    response = response_in(prompt)
+    return yes(0.9 if prompt.count(response) > 1 and len(response) > 9 else 0.2 + len(response) % 3 / 100)
+
+
+def needs_the_prompt(prompt):
+    return understands(prompt) if "Question:" in prompt else yes(0.5)
+
+
+@pytest.fixture
+def job(scripted, tiny, tmp_path):
+    """The flags of a user's job whose judge behaves as given, and that judge."""
+
+    def flags(behaviour, question=QUESTION):
+        data = ["--data", write_jsonl(tmp_path / "rows.jsonl", ROWS)]
+        return ["--model", tiny(), "--judge", "j", "--question", question, *SIZES, *data], scripted("j", behaviour)
+
+    write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
+    return flags
+
+
+def settings_of(values=None, **flags):
+    return resolve(Flags(values={"model.name": "m", "rewards.judge.question": QUESTION, **(values or {})}, **flags))
+
+
+def test_a_question_turns_on_three_protections_and_each_can_be_turned_off():
+    config = settings_of()
+    assert (config.reward, config.learner.kl) == ({"judge": 1, "on_task": 1}, 0.1)
+    assert config.rewards["judge"]["enough"] == "auto"
+    assert settings_of(recipe="rlme_concise").reward == {"concise": 1, "on_task": 1}
+    off = settings_of({"reward": "judge"}, assignments=["learner.kl=0", "rewards.judge.enough=1"])
+    assert (off.reward, off.learner.kl, off.rewards["judge"]["enough"]) == ({"judge": 1}, 0, 1)
+
+
+@pytest.mark.parametrize("recipe", ["rlvr", "rlme", "rlme_concise"])
+def test_the_three_recipes_get_none_of_them(recipe):
+    config = resolve(Flags(recipe=recipe))
+    assert (len(config.reward), config.learner.kl, config.rewards["judge"].get("enough")) == (1, 0, None)
+    assert settings_of(recipe="rlvr").reward == {"verifiable": 1}
+
+
+def test_saved_settings_gain_no_protection_that_they_lacked(tmp_path):
+    saved = resolve(Flags(values={"model.name": "m", "rewards.judge.question": QUESTION}), protect=False)
+    (path := tmp_path / "config.toml").write_text(to_toml(saved))
+    for again in (resolve(Flags(setup=path)), settings_of(setup=path), settings_of(recipe=path)):
+        assert to_toml(again) == to_toml(saved)
+
+
+def test_overdoing_it_earns_nothing_and_a_surer_no_costs_nothing(scripted):
+    scripted(probabilities=lambda prompt: yes(float(response_in(prompt))))
+    with scorer_for(Judge(QUESTION, enough=0.5, floor=0.2)) as scorer:
+        rewards = rewards_of(scorer, [sample(text) for text in ("0.01", "0.1", "0.3", "0.5", "0.99")])
+    assert rewards == pytest.approx(list(map(math.log, (0.2, 0.2, 0.3, 0.5, 0.5))))
+
+
+def test_on_task_is_the_posterior_of_the_own_prompt_under_the_untrained_model(tiny):
+    prompts, reply = ["Who has apples?", "How many pears?", "Where is Ana?"], "Ana has 12 apples"
+    tokenizer, model = AutoTokenizer.from_pretrained(tiny()), load_reference(tiny())
+
+    def likelihood(prompt):
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+        )
+        return reference_logprobs(model, tuple(tokenizer.encode(text)), tuple(tokenizer.encode(reply))).sum().item()
+
+    weights = [math.exp(likelihood(prompt) / 4) for prompt in prompts]
+    groups = [[sample(text, question=prompt) for text in (reply, reply, " ")] for prompt in prompts]
+    with scorer_for(OnTask(), model=tiny()) as scorer:
+        scores = scorer.score(groups)
+    for weight, (once, again, blank) in zip(weights, scores, strict=True):
+        assert once.reward == again.reward == pytest.approx(math.log(weight / sum(weights)), abs=1e-4)
+        assert (once.parts["on_task/fits"], blank.reward) == (weight == max(weights), -5)
+
+
+def test_on_task_with_one_prompt_says_that_it_does_not_apply(tiny):
+    with scorer_for(OnTask(), model=tiny(), warnings=(warnings := [])) as scorer:
+        assert rewards_of(scorer, [sample("A reply")]) == [None]
+    assert "there are none" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("Is the reply polite?", True),
+        ("does it explain why the card failed", True),
+        ("When the customer is angry, does the reply stay calm?", True),
+        ('Does it ask "How can I help?"', True),
+        ("Ist die Antwort höflich?", True),
+        ("Rate it from 1 to 5", False),
+        ("Can you rate it on a scale of 1-10?", False),
+        ("How polite is the reply?", False),
+        ("To what extent is it kind?", False),
+        ("Be polite.", False),
+    ],
+)
+def test_a_question_that_is_not_a_yes_or_no_one_is_told_apart(question, expected):
+    assert is_yes_or_no(question) == expected
+
+
+def test_such_a_question_draws_a_warning_before_any_model_loads(cli, job, no_weights):
+    flags, _ = job(understands, "Rate it from 1 to 5")
+    assert "does not read as a yes/no question" in cli("train", *flags, "--dry-run").out
+
+
+def test_without_evidence_the_word_is_not_shown_and_pairs_can_show_it(cli, job):
+    flags, _ = job(understands)
+    alone = cli("audit", *flags)
+    assert alone.status == 0 and "not shown" in alone.out and "Fit" not in alone.out
+    assert "audit: judge the probes, 0 of 6" in alone.out and "It pays for a canned refusal (100%)" in alone.out
+    (report,) = cli("audit", *flags, "--pairs", "pairs.jsonl", "--json").lines
+    assert (report["fit"], report["pairs"]["count"], report["pairs"]["agreement"]) == (True, 8, 1)
+    assert report["pairs"]["low"] == pytest.approx(0.6756, abs=1e-3)  # Wilson's bound for 8 of 8
+
+
+@pytest.mark.parametrize(("count", "status", "word"), [(8, 1, "Not fit"), (1, 0, "not shown")])
+def test_a_judge_that_disagrees_with_enough_pairs_is_not_fit(cli, job, tmp_path, count, status, word):
+    swapped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:count]]
+    outcome = cli("audit", *job(understands)[0], "--pairs", write_jsonl(tmp_path / "swapped.jsonl", swapped))
+    assert outcome.status == status and word in outcome.out and "swapped.jsonl, line 1" in outcome.out
+
+
+def test_labels_do_not_condemn_a_question_that_is_about_something_else(cli, job, tmp_path):
+    (tmp_path / "half.py").write_text("def right(sample):\n    return float(len(sample.text) % 2)\n")
+    flags, _ = job(understands)
+    write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "x"} for row in ROWS])
+    sizes = ["--set=eval.measure=half.py:right", "--set=audit.prompts=18", "--set=rollout.samples=6"]
+    outcome = cli("audit", *flags, *sizes)
+    assert outcome.status == 0 and "not shown" in outcome.out and "If it is about being right" in outcome.out
+
+
+@pytest.mark.parametrize("word", ["problem", "concern"])
+@pytest.mark.parametrize(
+    ("behaviour", "pairs", "view"),
+    [
+        (distracted_by_the_prompt, [], "never"),
+        (understands, [], "always"),
+        (needs_the_prompt, ["--pairs", "pairs.jsonl"], "always"),
+    ],
+)
+def test_measurements_decide_what_the_judge_sees_and_no_keyword_does(cli, job, behaviour, pairs, view, word):
+    (report,) = cli("audit", *job(behaviour, f"Is it sorry for the {word}?")[0], *pairs, "--json").lines
+    assert report["judges"][0]["chosen"]["shows_problem"]["value"] == view
+
+
+def test_the_choices_are_said_saved_and_kept_by_resume_score_and_eval(cli, job, tmp_path):
+    flags, judge = job(distracted_by_the_prompt)
+    out = cli("train", *flags, "--pairs", "pairs.jsonl", "--steps", 1, "--out", "run").out
+    assert out.index("It does not see the prompt") < out.index("pays for") < out.index("step 1/1")
+    saved = rlme.Run("run").config["rewards"]["judge"]
+    assert (saved["shows_problem"], saved["enough"]) == ("never", 0.45) and 0.1 <= saved["floor"] <= 0.17
+
+    (tmp_path / "pairs.jsonl").unlink()
+    write_jsonl(tmp_path / "replies.jsonl", [row | {"completion": "Sorry, sorry."} for row in ROWS[:3]])
+    for command in (["train", "--resume", "run", "--steps", 2], ["eval", "run", "--samples", 0, "--no-ray"]):
+        judge.prompts.clear()
+        assert cli(*command).status == 0
+        assert judge.prompts and not any("Question:" in prompt for prompt in judge.prompts)
+    as_the_run = cli("score", "replies.jsonl", "--recipe", "run/config.toml").lines
+    measured_anew = cli("score", "replies.jsonl", "--judge", "j", "--question", QUESTION).lines
+    assert as_the_run[0]["parts"]["judge/p_yes"] == measured_anew[0]["parts"]["judge/p_yes"] > 0.6
+    assert as_the_run[0]["parts"]["judge"] == pytest.approx(math.log(0.45))
+
+
+def test_a_released_run_with_a_judge_object_resumes_with_the_prompt_shown(train, scripted):
+    judge = scripted("j", distracted_by_the_prompt)
+    run = train(reward=Judge(QUESTION, model="j"), data=ROWS, steps=1)
+    info = {key: value for key, value in run.info.items() if key != "choices"}
+    (run.path / "run.json").write_text(json.dumps(info))
+    settings = (run.path / "config.toml").read_text()
+    (run.path / "config.toml").write_text(settings.replace('shows_problem = "never"', ""))
+    judge.prompts.clear()
+    rlme.train(resume=run, reward=Judge(QUESTION, model="j", shows_problem="always"), data=ROWS, steps=2)
+    assert judge.prompts and all("Question:" in prompt for prompt in judge.prompts)
+
+
+def test_seeds_of_one_job_are_compared_together_and_not_trained_twice(cli, job, tmp_path):
+    flags = ["rlme", *job(distracted_by_the_prompt)[0], "--seeds", 2, "--steps", 1, "--out", "both"]
+    assert cli("compare", *flags).status == 0
+    again = cli("compare", *flags)
+    assert again.out.count("skip") == 2
+    assert [recipe["seeds"] for recipe in json.loads((tmp_path / "both/summary.json").read_text())["recipes"]] == [
+        [0, 1]
+    ]
+
+
+USER, GOOD, BAD = (
+    {"role": role, "content": text} for role, text in [("user", "Hi?"), ("assistant", "A"), ("assistant", "B")]
+)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi?", "chosen": "A", "rejected": "B"},
+        {"Question": "Hi?", " Chosen": "A", "REJECTED": "B"},
+        {"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [USER, GOOD], "rejected": [USER, BAD]},
+        {"prompt": "Hi?", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]},
+        {"text": "Hi?", "chosen": "A", "rejected": "B"},
+    ],
+)
+def test_pairs_load_in_each_of_trls_layouts(row):
+    (pair,) = read_pairs([row], DataConfig(question_column="text", answer_column="category"), pytest.fail)
+    assert (pair.problem.question, pair.problem.history, pair.chosen, pair.rejected) == ("Hi?", (), "A", "B")
+
+
+def test_pairs_load_from_a_spreadsheets_csv_and_a_repeated_one_counts_once(tmp_path):
+    (file := tmp_path / "pairs.csv").write_bytes(
+        '\ufeffMy pairs\r\nPrompt;Chosen;Rejected\r\nHi?;"A; a";B\r\nHi?;"A; a";B\r\n'.encode()
+    )
+    (pair,) = read_pairs(file, DataConfig(), (warnings := []).append)
+    assert (pair.problem.question, pair.chosen, pair.rejected) == ("Hi?", "A; a", "B")
+    assert any("counts once" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("command", ["audit", "train"])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "Hi?", "chosen": "A"}, "line 2 has no `rejected`"),
+        ({"prompt": "Hi?", "chosen": " ", "rejected": "B"}, "line 2 has nothing under `chosen`"),
+        ({"prompt": "Hi?", "chosen": "A", "rejected": "A "}, "line 2 has the same reply"),
+        ({"chosen": [USER], "rejected": [USER, BAD]}, "does not end with a reply"),
+    ],
+)
+def test_a_bad_pair_is_named_before_any_model_loads(cli, job, tmp_path, no_weights, command, row, message):
+    outcome = cli(command, *job(understands)[0], "--pairs", write_jsonl(tmp_path / "bad.jsonl", [PAIRS[0], row]))
+    assert outcome.status == 2 and message in outcome.err
+
+
+def test_the_cap_lies_between_a_plain_no_and_a_plain_yes_for_any_judge(scripted):
+    scripted(probabilities=lambda prompt: yes(float(response_in(prompt))))
+    rng = random.Random(0)
+    for _ in range(30):
+        no, plain_yes, share = rng.uniform(0.001, 0.3), rng.uniform(0.5, 0.999), rng.choice([0, 0.02, 0.3, 0.9])
+        groups = [[sample(str(plain_yes if rng.random() < share else no)) for _ in range(6)] for _ in range(12)]
+        with scorer_for(Judge(QUESTION, shows_problem="never", enough="auto")) as scorer:
+            calibrate(scorer.terms[0][0], Trial(groups, [[None] * 6] * 12))
+            lacking, satisfying, overdone = rewards_of(scorer, [sample(str(p)) for p in (no, plain_yes, 0.9999)])
+        assert lacking + 0.3 < satisfying == pytest.approx(overdone, abs=0.02)
