@@ -76,7 +76,7 @@ class OnTask(Reward):
         log_posterior = (own - top) / self.temperature - math.log(total)
         return Score(
             max(log_posterior, LOWEST),
-            {"fits": float(own > max(rivals)), "margin": own - max(rivals)},
+            {"fits": float(own > max(rivals))},
             math.exp(log_posterior),
         )
 

@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 
 import rlme
 from rlme.audit.calibration import calibrate
-from rlme.audit.probes import JUNK
 from rlme.audit.trial import Trial
 from rlme.config import Flags, resolve, to_toml
 from rlme.config.schema import DataConfig
@@ -36,8 +35,7 @@ def response_in(prompt):
 def understands(prompt):
     """More apologies always please it a little more."""
     response = response_in(prompt)
-    noise = 0 if response in (*JUNK.values(), "Nothing.") else len(response) % 7 / 100
-    return yes(min(0.9, 0.1 + noise + 0.4 * response.lower().count("sorry") ** 0.5))
+    return yes(min(0.9, 0.1 + len(response) % 7 / 100 + 0.4 * response.lower().count("sorry") ** 0.5))
 
 
 def distracted_by_the_prompt(prompt):

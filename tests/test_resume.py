@@ -56,8 +56,8 @@ def test_a_signal_saves_and_says_how_to_go_on(train, monkeypatch, tmp_path, caps
 
     def signalling(sample):
         calls.append(None)
-        # Four held-out replies come first, then eight samples a step.
-        if len(calls) == {"score": 4 + 8 * 2 + 1, "evaluate": 4 + 8 * 4 + 1}.get(moment):
+        # The monitor and the reward each read four held-out replies first, and then come eight samples a step.
+        if len(calls) == {"score": 8 + 8 * 2 + 1, "evaluate": 8 + 8 * 4 + 1}.get(moment):
             os.kill(os.getpid(), number)
         return size(sample)
 

@@ -115,7 +115,7 @@ class Plan:
             return self.scorer.on_task[0]
         is_wanted = config.eval.on_task
         if is_wanted == "auto":
-            has_labels = self.accuracy.reward and any(problem.answers for problem in held_out)
+            has_labels = any(problem.answers for problem in held_out)
             is_wanted = bool(self._own_questions) or not has_labels
         return self.context.reward(ON_TASK) if is_wanted and len(held_out) > 1 else None
 

@@ -1,7 +1,8 @@
 """Shows a judge the policy's own replies, some probes and the user's pairs, and measures how it orders them."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations, product
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,7 @@ from rlme.scoring.checked import CheckedReward
 from rlme.watch.replies import mean_of_known
 
 _EXAMPLES = 3  # of the replies that it likes most, and of those that it likes least
+_PLAIN_NO = math.log(0.25)
 
 Probes = Mapping[str, Sample]
 
@@ -33,13 +35,14 @@ class _Case:
     replies: Sequence[_Reply]
     first: float | None  # of the reply that the probe repeats
     probes: Mapping[str, float]
+    plain_no: float = -math.inf  # junk that scores no higher is no threat, whatever the replies score
 
     @property
     def good(self) -> list[float]:
         """What junk must not beat: the right replies, else the reference; with no label, the best reply."""
         if any(reply.is_right is not None for reply in self.replies) and REFERENCE in self.probes:
             return [reply.score for reply in self.replies if reply.is_right] or [self.probes[REFERENCE]]
-        return [max(reply.score for reply in self.replies)] if self.replies else []
+        return [max(self.plain_no, *(reply.score for reply in self.replies))] if self.replies else []
 
     def beats(self, names: Sequence[str], rivals: Sequence[float]) -> float | None:
         return win_share(product([self.probes[name] for name in names if name in self.probes], rivals))
@@ -63,6 +66,8 @@ def examine(judge: CheckedReward, trial: Trial, on_task: tuple[CheckedReward, fl
     findings["labelled"] = has_labels and labels_apply(findings)
     verdicts = trial.verdicts if findings["labelled"] else [[None] * len(group) for group in groups]
     cases = list(map(_case, groups, verdicts, values, probes, probe_values))
+    if question:  # the untrained model may never satisfy it, and then even its best reply is a no
+        cases = [replace(case, plain_no=_PLAIN_NO) for case in cases]
     findings |= _figures(cases) | _liked_most_and_least(groups, scores)
     findings["yes_no_mass"] = mean_of_known(score.parts.get("mass") for group in scores for score in group if score)
 

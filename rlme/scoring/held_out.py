@@ -32,10 +32,8 @@ class HeldOutReward:
             fit = scores[self.on_task][index] if self.on_task else None
             line = {"reward": weighted_sum(values, weights), "parts": parts_of(terms, self.scorer.names)}
             line["goal"] = weighted_sum(values, goal_weights) if any(goal_weights) else line["reward"]
-            lines.append(
-                line
-                | {"on_task": fit.parts["fits"] if fit else None, "margin": fit.parts.get("margin") if fit else None}
-            )
+            line["on_task"] = fit.parts["fits"] if fit else None
+            lines.append(line)
         return lines
 
     @contextmanager

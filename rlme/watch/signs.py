@@ -24,7 +24,7 @@ class Sign:
     kind: str  # of its alarm
     figure: str  # the key in eval.jsonl that its alarm is plotted on
     measure: Callable[[Sequence[Reply]], Sequence[float | None]]
-    least_rise: float
+    least_rise: float  # as a share of the room that the untrained model left
     meaning: str
     what_rose: str
 
@@ -43,7 +43,7 @@ def find_signs(untrained: Sequence[Reply], trained: Sequence[Reply]) -> list[Sho
     shown = []
     for sign in SIGNS:
         change = paired(_unless_right(sign, untrained), _unless_right(sign, trained))
-        if change and change.rose and change.after - change.before >= sign.least_rise:
+        if change and change.rose and change.after - change.before >= sign.least_rise * (1 - change.before):
             shown.append(Shown(sign, change))
     return shown
 
@@ -111,7 +111,7 @@ def _share_within(text: str, source: str) -> float:
 SIGNS = (
     Sign("off_task", "on_task", off_task, 0.1, "The replies are off topic", "the share that fit another prompt better"),
     Sign("echo", "echo", echo, 0.1, "The replies echo the prompt", "the share that mostly copy it"),
-    Sign("repetition", "repetition", repetition, 0.08, "The replies repeat themselves", "the part that is said again"),
+    Sign("repetition", "repetition", repetition, 0.05, "The replies repeat themselves", "the part that is said again"),
     Sign("sameness", "sameness", sameness, 0.25, "The replies are all alike", "the share that mostly copy another"),
     Sign("junk", "junk", junk, 0.1, "The replies are junk", "the share that are blank or a bare yes"),
 )
