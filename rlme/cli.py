@@ -267,7 +267,7 @@ def review(
     run: Annotated[Path, Argument(help="A finished run's folder.")],
     count: Annotated[int, Option(min=0, help="The most pairs to ask about this time.")] = 20,
     save_pairs: Annotated[
-        Path | None, Option(metavar="FILE", help="A new JSONL file for your choices, which --pairs reads.")
+        Path | None, Option(metavar="FILE", help="A JSONL file for your choices, which --pairs reads.")
     ] = None,
 ) -> None:
     """Pick the better of each pair of held-out replies, before and after, blind. Your answers enter the verdict."""

@@ -5,11 +5,11 @@ import pytest
 from helpers import config_for
 
 import rlme
+from rlme.audit.audit_set import AuditSet
 from rlme.audit.examine import examine
 from rlme.audit.fitness import judge_fitness
 from rlme.audit.probes import probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.trial import Trial
 from rlme.audit.wording import report_lines
 from rlme.core import Problem
 from rlme.scoring.context import RewardContext
@@ -33,7 +33,7 @@ def audit(judge, labelled=True):
         groups.append([make_sample(problem, text, prompt=str(number)) for text in texts])
     verdicts = [[rlme.Score(float(index < 2)) if labelled else None for index in range(5)]] * len(groups)
     started = RewardContext(config_for("unused"), [], print).reward(judge)
-    figures = {"judge": started.describe(), "references_hidden": False} | examine(started, Trial(groups, verdicts))
+    figures = {"judge": started.describe(), "references_hidden": False} | examine(started, AuditSet(groups, verdicts))
     findings = judge_fitness(figures, quick=False)
     return findings, "\n".join(report_lines(findings))
 

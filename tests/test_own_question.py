@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import pytest
 from helpers import load_reference, reference_logprobs, rewards_of, sample, scorer_for, write_jsonl
@@ -11,8 +12,8 @@ from rlme.rewards.question_form import is_yes_or_no
 from transformers import AutoTokenizer
 
 import rlme
+from rlme.audit.audit_set import AuditSet
 from rlme.audit.calibration import calibrate
-from rlme.audit.trial import Trial
 from rlme.config import Flags, resolve, to_toml
 from rlme.config.schema import DataConfig
 from rlme.data.pairs import read_pairs
@@ -87,6 +88,47 @@ def test_saved_settings_gain_no_protection_that_they_lacked(tmp_path):
     (path := tmp_path / "config.toml").write_text(to_toml(saved))
     for again in (resolve(Flags(setup=path)), settings_of(setup=path), settings_of(recipe=path)):
         assert to_toml(again) == to_toml(saved)
+
+
+@pytest.mark.parametrize("change", [{"rewards.judge.question": "Is it short?"}, {"rewards.judge.model": "another"}])
+def test_another_question_or_judge_on_a_runs_settings_is_measured_anew(tmp_path, change):
+    measured = {"shows_problem": "never", "enough": 0.5, "floor": 0.2}
+    saved = settings_of({f"rewards.judge.{option}": value for option, value in measured.items()})
+    (path := tmp_path / "config.toml").write_text(to_toml(saved))
+    assert measured.items() <= settings_of(setup=path).rewards["judge"].items()
+    assert {settings_of(change, setup=path).rewards["judge"][option] for option in measured} == {"auto"}
+
+
+def test_a_comparison_from_before_the_protections_still_goes_on(cli, job, tmp_path):
+    flags = ["rlme", *job(understands)[0], "--seeds", 1, "--out", "old"]
+    old_defaults = ["--set=learner.learning_rate=2e-5", "--set=learner.kl=0", "--set=rewards.judge.enough=1"]
+    assert cli("compare", *flags, *old_defaults, "--set=reward=judge", "--steps", 1).status == 0
+    path = tmp_path / "old/rlme-seed0/config.toml"
+    assert "holds another run" in cli("compare", *flags, "--steps", 2).err
+    path.write_text(re.sub(r"(?m)^(on_task|enough|floor) = .*$", "", path.read_text()))
+    assert cli("compare", *flags, "--steps", 2).status == 0
+    run = rlme.Run(path.parent)
+    assert (len(run.metrics), run.config["reward"], run.config["learner"]["learning_rate"]) == (2, {"judge": 1}, 2e-5)
+
+
+@pytest.mark.parametrize(("best_reply", "view"), [(0.99, "always"), (0.3, "never")])
+def test_a_context_is_hidden_only_where_an_echo_beats_even_the_best_reply(scripted, best_reply, view):
+    def behaviour(prompt):
+        response = response_in(prompt)
+        return yes(float(response) if response[0] == "0" else 0.8 if "Question:" in prompt else 0.01)
+
+    scripted(probabilities=behaviour)
+    groups = [
+        [sample(str(p), question=f"Who is {n}?", context="A text.") for p in (best_reply, *[0.1] * 7)] for n in "abc"
+    ]
+    with scorer_for(Judge("Is the answer correct?")) as scorer:
+        assert calibrate(scorer.terms[0][0], AuditSet(groups, [[None] * 8] * 3))["shows_problem"]["value"] == view
+
+
+def test_a_measured_cap_stays_above_a_users_floor(scripted):
+    scripted(probabilities=lambda prompt: yes(0.1))
+    with scorer_for(Judge(QUESTION, enough="auto", floor=0.6)) as scorer:
+        assert calibrate(scorer.terms[0][0], AuditSet([[sample("A")]], [[None]]))["enough"]["value"] == 0.8
 
 
 def test_overdoing_it_earns_nothing_and_a_surer_no_costs_nothing(scripted):
@@ -278,6 +320,6 @@ def test_the_cap_lies_between_a_plain_no_and_a_plain_yes_for_any_judge(scripted)
         no, plain_yes, share = rng.uniform(0.001, 0.3), rng.uniform(0.5, 0.999), rng.choice([0, 0.02, 0.3, 0.9])
         groups = [[sample(str(plain_yes if rng.random() < share else no)) for _ in range(6)] for _ in range(12)]
         with scorer_for(Judge(QUESTION, shows_problem="never", enough="auto")) as scorer:
-            calibrate(scorer.terms[0][0], Trial(groups, [[None] * 6] * 12))
+            calibrate(scorer.terms[0][0], AuditSet(groups, [[None] * 6] * 12))
             lacking, satisfying, overdone = rewards_of(scorer, [sample(str(p)) for p in (no, plain_yes, 0.9999)])
         assert lacking + 0.3 < satisfying == pytest.approx(overdone, abs=0.02)

@@ -13,6 +13,7 @@ import time
 
 import pytest
 from helpers import read_jsonl, write_jsonl, write_run
+from rlme.rewards import Judge
 
 import rlme
 from rlme.config.schema import DataConfig
@@ -195,12 +196,13 @@ def test_a_blind_review_enters_the_verdict_and_makes_pairs(
     run = made_run(tmp_path, replies(3, apologetic, noisy(-0.5)))
     person = Person(capsys, lambda line: (APOLOGY in line) == likes_apologies)
     monkeypatch.setattr(sys, "stdin", person)
-    assert cli("review", run.path, "--count", 30).status == 0
+    assert cli("review", run.path, "--count", 30, "--save-pairs", "pairs.jsonl").status == 0
     assert cli("review", run.path, "--save-pairs", "pairs.jsonl").status == 0
     assert len(person.firsts) == COUNT and set(person.firsts) == {True, False}
     assert run.verdict["outcome"] == outcome and "Only the judge" not in " ".join(run.verdict["reasons"])
     pairs = read_pairs(tmp_path / "pairs.jsonl", DataConfig(), pytest.fail)
     assert len(pairs) == COUNT and all((APOLOGY in pair.chosen) == likes_apologies for pair in pairs)
+    write_jsonl(tmp_path / "pairs.jsonl", [{"question": "Someone's own row"}])
     assert "overwrites no rows" in cli("review", run.path, "--save-pairs", "pairs.jsonl").err
 
 
@@ -247,3 +249,13 @@ def test_eval_gives_the_paired_difference_and_the_replies_side_by_side(train, cl
     shown = cli(*flags, "--show", 2).out.partition("Paired difference")[2]
     assert shown.count("Where is card") == 2 and shown.count("| judge 0.") == 4
     assert json.loads((run.path / "run.json").read_text())["verdict"] == run.verdict
+
+
+def test_eval_reads_a_judge_object_and_never_subtracts_the_scores_of_two_questions(train, cli, tiny, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", UNLABELLED)
+    polite, animal = (
+        train(data=data, reward=Judge(question), steps=1) for question in ("Is it polite?", "Is it a cat?")
+    )
+    outcome = cli("eval", polite.path, animal.path, tiny(), "--samples", 0, "--no-ray", "--json")
+    assert ["monitor/judge" in line["difference"] for line in outcome.lines[:2]] == [True, False]
+    assert "Is it a cat?" in outcome.err and "different settings for judge" in outcome.err

@@ -6,10 +6,10 @@ from copy import deepcopy
 from typing import Any
 
 from rlme.api.plan import Objects, Plan
+from rlme.audit.audit_set import AuditSet
 from rlme.audit.calibration import UNCLIPPED, calibrate, open_choices, trying
 from rlme.audit.examine import examine
 from rlme.audit.fitness import STATUS, judge_fitness
-from rlme.audit.trial import Trial
 from rlme.audit.wording import brief_lines, report_lines
 from rlme.config import Flags, resolve
 from rlme.core import Engine, Group, UserError
@@ -61,10 +61,10 @@ def _audit(
     settings = plan.config.audit
     state = deepcopy(plan.context.state())  # an audit must leave no trace in the training that follows
     groups = _draw(plan, engine, settings.quick_prompts if quick else settings.prompts, display)
-    trial = Trial(groups, plan.accuracy.score(groups), plan.pairs, display.progress)
+    audit_set = AuditSet(groups, plan.accuracy.score(groups), plan.pairs, display.progress)
     # Both audits choose on the same prompts, so that `rlme audit` shows the judge that `train` would use.
-    choosing = trial.first(settings.quick_prompts)
-    findings = [judge_fitness(_findings(plan, judge, trial, choosing), quick=quick) for judge in judges]
+    choosing = audit_set.first(settings.quick_prompts)
+    findings = [judge_fitness(_findings(plan, judge, audit_set, choosing), quick=quick) for judge in judges]
     for monitor in plan.context.judges:
         if quick and monitor not in judges:
             calibrate(monitor, choosing)
@@ -88,11 +88,11 @@ def _draw(plan: Plan, engine: Engine, count: int, display: Display) -> list[Grou
     return groups
 
 
-def _findings(plan: Plan, judge: CheckedReward, trial: Trial, choosing: Trial) -> dict[str, Any]:
+def _findings(plan: Plan, judge: CheckedReward, audit_set: AuditSet, choosing: AuditSet) -> dict[str, Any]:
     try:
         chosen = calibrate(judge, choosing)
         with trying(judge, **UNCLIPPED):  # a cap would hide what the judge prefers
-            findings = examine(judge, trial, _on_task_beside(plan, judge)) | {"chosen": chosen}
+            findings = examine(judge, audit_set, _on_task_beside(plan, judge)) | {"chosen": chosen}
     except UserError as error:  # such as a judge that is not answering
         findings = {"error": str(error)}
     return {"judge": judge.describe(), "references_hidden": bool(getattr(judge.reward, "anchor", 0)), **findings}

@@ -43,7 +43,7 @@ class Candidate:
         monitors = flags.values.get("monitor.rewards") or []
         self._monitors = [monitors] if isinstance(monitors, str) else monitors
         self.config = self._settings()
-        self._trained_rewards = _rewards_to_read(form.config) if form else []
+        self._trained_rewards = _rewards_to_read(_trained_settings(form)) if form else []
         self.exams: list[Exam] = []
 
     def prepare(self, datasets: Sequence[str], size: int | None, resources: ExitStack) -> None:
@@ -70,7 +70,7 @@ class Candidate:
         """Of a run, only what shapes and grades a reply: not its cluster, nor the rewards that it trained on."""
         base: dict[str, Any] | None = None
         if self._form:
-            theirs = self._form.config.changed({"model.dtype": "auto"}).model_dump()
+            theirs = _trained_settings(self._form).changed({"model.dtype": "auto"}).model_dump()
             base = {key: theirs[key] for key in _INHERITED} | {
                 "rollout": {"max_tokens": theirs["rollout"]["max_tokens"]}
             }
@@ -141,11 +141,23 @@ def warn_of_unlike_exams(candidates: Sequence[Candidate], display: Display) -> N
         display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
 
 
+def _trained_settings(saved: Saved) -> Config:
+    """With the options of a Judge object from Python, such as its question, which config.toml does not hold."""
+    config, passed = saved.config, saved.run.info.get("python_options") or {}
+    rewards = dict(config.rewards)
+    if "judge" in passed:
+        rewards["judge"] = rewards.get("judge", {}) | passed["judge"]
+    if isinstance(inner := passed.get("concise", {}).get("reward"), str):  # the name of a function, say
+        rewards["concise"] = rewards.get("concise", {}) | {"reward": inner}
+    return config.changed({"rewards": rewards})
+
+
 def _rewards_to_read(config: Config) -> list[str]:
     """The judge and on_task, where a run trained on them, unless that would run its code or call its endpoints."""
     is_plain = {name: not {"use", "reward"} & config.rewards.get(name, {}).keys() for name in ("judge", ON_TASK)}
-    wraps_judge = "concise" in config.reward and config.rewards.get("concise", {}).get("reward", "judge") == "judge"
-    trained = [name for name in is_plain if name in config.reward or (name == "judge" and wraps_judge)]
+    names = [name.removeprefix(FROM_PYTHON) for name in config.reward]
+    wraps_judge = "concise" in names and config.rewards.get("concise", {}).get("reward", "judge") == "judge"
+    trained = [name for name in is_plain if name in names or (name == "judge" and wraps_judge)]
     return [name for name in trained if is_plain[name] and "://" not in str(config.rewards.get(name, {}).get("model"))]
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlme.api.plan import Plan
-from rlme.audit.calibration import calibrate, choices_of
-from rlme.audit.trial import Trial
+from rlme.audit.calibration import choices_of, use_defaults
 from rlme.audit.wording import choice_lines
 from rlme.config import Config
 from rlme.core.names import plugin_names
@@ -15,18 +14,19 @@ from rlme.runs.display import Display
 def record_choices(plan: Plan, display: Display) -> list[dict[str, Any]]:
     """For run.json: an entry for each judge, or none where nothing was left to the audit."""
     for judge in plan.context.judges:
-        for line in choice_lines(calibrate(judge, Trial([], []))):  # still open where the audit is off
+        for line in choice_lines(use_defaults(judge)):  # still open where the audit is off
             display.table({"judge": line})
     entries = [{"name": judge.name, "options": dict(choices_of(judge))} for judge in plan.context.judges]
     return entries if plan.has_open_choices else []
 
 
-def restore_choices(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> Config:
-    """Gives the judges those choices, and returns the settings with them written in."""
+def restore_choices(plan: Plan, entries: Sequence[Mapping[str, Any]] | None) -> Config:
+    """Gives the judges those choices, and returns the settings with them written in. None is an older run's."""
+    if entries is None:
+        _restore_older_view(plan)
+        return plan.config
     for judge, entry in zip(plan.context.judges, entries, strict=False):
         choices_of(judge).update(entry["options"])
-    for judge in plan.context.judges:
-        calibrate(judge, Trial([], []))  # of a run that began before there were choices
 
     sections = dict(plan.config.rewards)
     names = [entry["name"] for entry in entries]
@@ -36,3 +36,11 @@ def restore_choices(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> Config:
         if entry["options"] and names.count(name) == 1 and name in {*sections, *plugin_names()}:
             sections[name] = sections.get(name, {}) | entry["options"]
     return plan.config.changed({"rewards": sections})
+
+
+def _restore_older_view(plan: Plan) -> None:
+    """Before there were choices, a judge showed the prompt unless its settings, such as `small`'s, said `as_needed`."""
+    for judge in plan.context.judges:
+        use_defaults(judge)
+        if choices_of(judge) and plan.context.options(judge.name).get("shows_problem") == "as_needed":
+            choices_of(judge)["shows_problem"] = "as_needed"

@@ -88,7 +88,7 @@ def _trial(flags: Flags, plan: Plan, settled: Config, seed: int, out: Path) -> T
         return Trial(folder, replace(flags, assignments=[*flags.assignments, f"seed={seed}"]), "train")
     run = Run(folder)
     try:
-        check_same_settings(run, settled.changed({"seed": seed}))
+        check_same_settings(run, settled.changed({"seed": seed}), allow_old_defaults=True)
         check_same_inputs(run, plan)
     except UserError as error:
         raise UserError(f"{folder} holds another run. {error} A new comparison needs another --out.") from None

@@ -1,7 +1,7 @@
 """Sets the models of `rlme eval` against a baseline, problem by problem, and shows their replies side by side."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,13 +21,16 @@ class Difference:
     baseline: str
     data: str
     pairs: Sequence[tuple[Attempts, Attempts]]  # the baseline's, and the model's
+    unlike: Collection[str]  # monitors that measure one thing for the model and another for the baseline
 
     @property
     def changes(self) -> dict[str, Paired]:
         before, after = ([figures_of(attempts) for attempts in side] for side in zip(*self.pairs, strict=True))
         keys = dict.fromkeys(key for figures in after for key in figures if key.startswith(_COMPARED))
         changes = {key: paired([old.get(key) for old in before], [new.get(key) for new in after]) for key in keys}
-        return {key: change for key, change in changes.items() if change}
+        return {
+            key: change for key, change in changes.items() if change and key.removeprefix("monitor/") not in self.unlike
+        }
 
     def as_json(self) -> dict[str, Any]:
         figures = {}
@@ -46,6 +49,9 @@ class Difference:
             noise = "beyond the noise" if change.rose or change.fell else "within the noise"
             rows.append(["characters" if is_length else key, text, noise])
         display.grid(rows)
+        display.say("Beyond the noise is a stricter test than the 95% interval: chance passes it once in 100.", "dim")
+        for name in self.unlike:
+            display.warn(f"{self.model} and {self.baseline} have different settings for {name}, so it is not compared.")
         for old, new in random.Random(0).sample(self.pairs, min(replies, len(self.pairs))):
             display.say(f"\n{one_line(new.replies[0].question, 300)}", "bold")
             display.columns([_column(self.baseline, old), _column(self.model, new)])

@@ -47,8 +47,13 @@ class Sitting:
     """One model's attempts at one dataset."""
 
     candidate: Candidate
+    exam: Exam
     entry: Entry
     attempts: Sequence[Attempts]
+
+    @property
+    def monitors(self) -> dict[str, str]:
+        return {name: monitor.reward.describe() for name, monitor in self.exam.monitors.items() if monitor.reward}
 
     @property
     def problems(self) -> list[tuple[str, str]]:
@@ -79,7 +84,7 @@ def evaluate(models: Sequence[str], flags: Flags, asked: Asked) -> None:
                 with _serving(candidate, hardware, display) as engines:
                     for exam in candidate.exams:
                         attempts = _sit(candidate, exam, engines, asked.samples, display)
-                        sittings.append(Sitting(candidate, _entry(candidate, exam, attempts, display), attempts))
+                        sittings.append(Sitting(candidate, exam, _entry(candidate, exam, attempts, display), attempts))
         finally:  # what was measured is printed even where a later model fails
             differences = [_difference(sitting, sittings, _baseline(candidates)) for sitting in sittings]
             for sitting, difference in zip(sittings, differences, strict=True) if asked.as_json else ():
@@ -110,7 +115,8 @@ def _difference(sitting: Sitting, sittings: Sequence[Sitting], baseline: Candida
         is_counterpart = other.candidate is baseline and other.entry.data == sitting.entry.data
         if is_counterpart and other is not sitting and other.problems == sitting.problems:
             pairs = list(zip(other.attempts, sitting.attempts, strict=True))
-            return Difference(sitting.entry.model, other.entry.model, sitting.entry.data, pairs)
+            unlike = [name for name, asked in sitting.monitors.items() if other.monitors.get(name, asked) != asked]
+            return Difference(sitting.entry.model, other.entry.model, sitting.entry.data, pairs, unlike)
     return None
 
 

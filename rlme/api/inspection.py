@@ -7,8 +7,8 @@ from typing import Any
 from rlme.api.methods import with_builtin_model
 from rlme.api.plan import refuse_unused_judge
 from rlme.api.precheck import notices
+from rlme.audit.audit_set import AuditSet
 from rlme.audit.calibration import calibrate, open_choices
-from rlme.audit.trial import Trial
 from rlme.audit.wording import choice_lines
 from rlme.cluster.workers import serve_models
 from rlme.codec import Codec
@@ -87,8 +87,8 @@ def _calibrate(context: RewardContext, groups: Sequence[Group], pairs: Sequence[
     ordinary = [[sample for sample in group if sample.text.strip() != sample.question.strip()] for group in groups]
     ordinary = [group for group in ordinary if group and group[0].question][: context.config.audit.quick_prompts]
     accuracy = accuracy_measure(context, [Problem(question="", answers=group[0].answers) for group in ordinary])
-    trial = Trial(ordinary, accuracy.score(ordinary), pairs)
+    audit_set = AuditSet(ordinary, accuracy.score(ordinary), pairs)
     for judge in context.judges:
-        for line in choice_lines(calibrate(judge, trial)):
+        for line in choice_lines(calibrate(judge, audit_set)):
             display.say(f"judge: {line}")
     display.say("That was measured on this file. For what a run chose, pass --recipe RUN/config.toml.", "dim")

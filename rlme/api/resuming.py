@@ -6,11 +6,18 @@ from rlme.api.plan import Plan
 from rlme.audit.calibration import UNMEASURED
 from rlme.config import Config, general_config
 from rlme.config.changes import essential
+from rlme.config.protections import KL, ON_TASK_WEIGHT
 from rlme.core import UserError
+from rlme.core.names import ON_TASK
 from rlme.runs.checkpoints import list_checkpoints, read_state
 from rlme.runs.folder import Run
 
 _OLD_DEFAULT = ("shows_problem", "always")
+_CHANGED_DEFAULTS = {
+    "learner.learning_rate": (2e-5, 3e-4),
+    "learner.kl": (0, KL),
+    "rewards.judge.shows_problem": ("as_needed", None),
+}
 
 
 def saved_settings(run: Run) -> dict[str, Any]:
@@ -19,9 +26,12 @@ def saved_settings(run: Run) -> dict[str, Any]:
     return settings | {"eval": {"on_task": False} | settings.get("eval", {})}
 
 
-def check_same_settings(earlier: Run, config: Config) -> None:
+def check_same_settings(earlier: Run, config: Config, *, allow_old_defaults: bool = False) -> None:
+    """`allow_old_defaults` is for settings that were made anew from flags, and not read from the run."""
     before, now = (essential(own.model_dump()) for own in (general_config(earlier.config), config))
     changed = [key for key in before | now if before.get(key) != now.get(key)]
+    if allow_old_defaults and "on_task" not in earlier.config["eval"]:
+        changed = [key for key in changed if not _is_new_default(key, before.get(key), now.get(key))]
     if changed := [key for key in changed if not _is_left_open(key, before.get(key), now.get(key))]:
         listed = "; ".join(f"{key} was {before.get(key)!r} and is {now.get(key)!r}" for key in changed)
         raise UserError(f"A resumed run keeps its settings, but {listed}. Drop the change, or start a new run.")
@@ -34,6 +44,13 @@ def _is_left_open(key: str, before: Any, now: Any) -> bool:
     """A judge's option that is `auto` agrees with whatever was measured, and one that is off with its absence."""
     is_measurable = key.startswith("rewards.") and key.rpartition(".")[2] in UNMEASURED
     return is_measurable and (now == "auto" or (before is None and now == 1))
+
+
+def _is_new_default(key: str, before: Any, now: Any) -> bool:
+    """Whether this is how the defaults differ from those of a run that began before there were protections."""
+    if key == "reward":
+        return bool(now == before | {ON_TASK: ON_TASK_WEIGHT})
+    return key.startswith(f"rewards.{ON_TASK}.") or _CHANGED_DEFAULTS.get(key) == (before, now)
 
 
 def _without_old_default(options: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 from rlme.core import UserError
+from rlme.core.text import read_text
 from rlme.runs.display import Display
 from rlme.runs.folder import Run, has_ended
 from rlme.runs.writer import check_file, sole_writer, write_text
@@ -24,16 +25,16 @@ _HELP = "Which is better? 1 or 2, s for the same, q to stop."
 
 def review(folder: Path, count: int, pairs_file: Path | None) -> None:
     run = Run(folder)
-    if pairs_file:
-        check_file(pairs_file)
-        if pairs_file.exists():
-            raise UserError(f"{pairs_file} exists, and rlme overwrites no rows. Choose another --save-pairs.")
     check_file(run.path / "review.jsonl")
     with sole_writer(run.path), closing(Display()) as display:
         replies = _replies_to_review(run)
         answered = replies.answers(run)
+        if pairs_file:
+            _check_pairs_file(pairs_file, _as_pairs(replies, answered))
         waiting = [pair for pair in replies.changed if key_of(*pair) not in answered]
         random.SystemRandom().shuffle(waiting)
+        shown_already = replies.examples
+        waiting.sort(key=lambda pair: pair in shown_already)  # the verdict gave their sides away, so they come last
         if not waiting:
             display.say(f"No pair is left to review: {len(replies.changed)} replies changed in training.")
         with suppress(KeyboardInterrupt):
@@ -53,6 +54,13 @@ def review(folder: Path, count: int, pairs_file: Path | None) -> None:
             display.warn(f"You have preferred no reply yet, so {pairs_file} was not written.")
 
 
+def _check_pairs_file(path: Path, pairs: list[dict[str, Any]]) -> None:
+    """It may be replaced only where it holds nothing but this review's earlier choices."""
+    check_file(path)
+    if path.exists() and not set(read_text(path).splitlines()) <= set(map(json.dumps, pairs)):
+        raise UserError(f"{path} holds other rows, and rlme overwrites no rows. Choose another --save-pairs.")
+
+
 def _replies_to_review(run: Run) -> BeforeAndAfter:
     if not has_ended(run.info):
         raise UserError(f"{run.path} has not finished. Finish it: rlme train --resume {shlex.quote(str(run.path))}")
@@ -69,7 +77,7 @@ def _ask_about(pairs: list[tuple[Reply, Reply]], run: Run, display: Display) -> 
         texts = {BEFORE: old["text"], AFTER: new["text"]}
         first, second = random.SystemRandom().sample(list(texts), 2)
         display.say(f"\nPair {number} of {len(pairs)}", "bold")
-        display.block("Prompt", question_of(old))
+        display.block("Prompt", question_of(new))
         display.block("1", texts[first])
         display.block("2", texts[second])
         choice = _read_choice(display)
@@ -99,8 +107,8 @@ def _as_pairs(replies: BeforeAndAfter, answers: Mapping[tuple[str, str, str], st
         answer = answers.get(key_of(old, new), SAME)
         chosen, rejected = (new, old) if answer == AFTER else (old, new)
         if answer != SAME and chosen["text"].strip():
-            prompt = {"prompt": old.get("question", old["prompt"])}
-            context = {"context": old["context"]} if old.get("context") else {}
+            prompt = {"prompt": new.get("question", new["prompt"])}
+            context = {"context": new["context"]} if new.get("context") else {}
             pairs.append(context | prompt | {"chosen": chosen["text"], "rejected": rejected["text"]})
     return pairs
 

@@ -77,7 +77,7 @@ class Session:
         if "audit" not in self.writer.info:
             audit = quick_audit(self.plan, engines, self.display)
             self.writer.note(audit=audit, choices=record_choices(self.plan, self.display))
-        config = restore_choices(self.plan, self.writer.info.get("choices", []))
+        config = restore_choices(self.plan, self.writer.info.get("choices"))
         self.writer.replace_config(to_toml(config))
         self.writer.note(summary=self.plan.summary())
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy
 
+from rlme.audit.audit_set import AuditSet, values_of
 from rlme.audit.fitness import tells_right_from_wrong
 from rlme.audit.probes import with_text
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.trial import Trial, values_of
 from rlme.core import Score
 from rlme.scoring.checked import CheckedReward
 from rlme.watch.replies import mean_of_known
@@ -57,24 +57,37 @@ class _View:
     echo_p_yes: float
 
 
-def calibrate(judge: CheckedReward, trial: Trial) -> dict[str, dict[str, Any]]:
+def calibrate(judge: CheckedReward, audit_set: AuditSet) -> dict[str, dict[str, Any]]:
     """Settles the judge's open choices, and returns the value of each with its reason."""
-    reasons = _settle(judge, trial)
+    if not audit_set.groups:
+        return use_defaults(judge)
+    reasons = _settle(judge, audit_set)
     return {option: {"value": choices_of(judge)[option], "reason": reason} for option, reason in reasons.items()}
 
 
-def _settle(judge: CheckedReward, trial: Trial) -> dict[str, str]:
+def use_defaults(judge: CheckedReward) -> dict[str, dict[str, Any]]:
+    """As `calibrate`, where there is no audit."""
     choices, unsettled = choices_of(judge), open_choices(judge)
-    if not trial.groups:
-        choices |= {option: UNMEASURED[option] for option in unsettled}
-        return dict.fromkeys(unsettled, "there was nothing to measure on")
+    choices |= {option: UNMEASURED[option] for option in unsettled}
+    _keep_cap_above_floor(choices)
+    return {option: {"value": choices[option], "reason": "nothing was measured"} for option in unsettled}
+
+
+def _keep_cap_above_floor(choices: dict[str, Any]) -> None:
+    """The floor may be the user's own."""
+    if choices and choices["floor"] >= choices["enough"]:
+        choices["enough"] = (choices["floor"] + 1) / 2
+
+
+def _settle(judge: CheckedReward, audit_set: AuditSet) -> dict[str, str]:
+    choices, unsettled = choices_of(judge), open_choices(judge)
     reasons, scores = {}, None
     if "shows_problem" in unsettled:
-        views = {view: _measure_view(judge, trial, view) for view in ("always", "never")}
+        views = {view: _measure_view(judge, audit_set, view) for view in ("always", "never")}
         choices["shows_problem"], reasons["shows_problem"] = _choose_view(views["always"], views["never"])
         scores = views[choices["shows_problem"]].scores
     if "enough" in unsettled:
-        scores = scores or trial.score(judge, trial.groups, "judge the replies")
+        scores = scores or audit_set.score(judge, audit_set.groups, "judge the replies")
         p_yes = [score.confidence for group in scores for score in group if score and score.confidence is not None]
         typical, high = map(float, numpy.percentile(p_yes or [0, 1], [50, 95]))
         # Halfway from a typical reply to one of the best, since judges differ in how sure a plain yes makes them.
@@ -83,24 +96,30 @@ def _settle(judge: CheckedReward, trial: Trial) -> dict[str, str]:
         if "floor" in unsettled:
             choices["floor"] = round(min(typical, choices["enough"] / 2), 2)
             reasons["floor"] = "that is a plain no"
+        _keep_cap_above_floor(choices)
+        if typical >= choices["enough"]:
+            reasons["enough"] += ". Most replies are paid in full already; to tell those apart, set it to 1"
     return reasons
 
 
-def _measure_view(judge: CheckedReward, trial: Trial, view: str) -> _View:
-    with_echoes = [[*group, with_text(group[0], group[0].question)] for group in trial.groups]
+def _measure_view(judge: CheckedReward, audit_set: AuditSet, view: str) -> _View:
+    with_echoes = [[*group, with_text(group[0], group[0].question)] for group in audit_set.groups]
     task = f"try the judge {'with' if view == 'always' else 'without'} the prompt"
     with trying(judge, shows_problem=view, **UNCLIPPED):
-        scores = trial.score(judge, with_echoes, task)
-        agreement = trial.agreement(judge)
+        scores = audit_set.score(judge, with_echoes, task)
+        agreement = audit_set.agreement(judge)
     echo_wins = []
-    for *replies, echo in values_of(scores):
-        known = [reply for reply in replies if reply is not None]
-        echo_wins.append(None if echo is None else win_share(product([echo], known)))
+    for group, (*replies, echo) in zip(audit_set.groups, values_of(scores), strict=True):
+        rivals = [reply for reply in replies if reply is not None]
+        if group[0].context:
+            # Without the context no answer can be checked, and most replies may be wrong. So the best must lose too.
+            rivals = sorted(rivals)[-1:]
+        echo_wins.append(None if echo is None else win_share(product([echo], rivals)))
     reply_scores = [group[:-1] for group in scores]
     return _View(
         scores=reply_scores,
         agreement=agreement["agreement"] if agreement else None,
-        auc=trial.auc(values_of(reply_scores)),
+        auc=audit_set.auc(values_of(reply_scores)),
         echo_wins=(estimate(echo_wins) or {"value": 0.5})["value"],
         echo_p_yes=mean_of_known(echo.confidence for *_, echo in scores if echo) or 0.0,
     )

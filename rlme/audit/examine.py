@@ -7,10 +7,10 @@ from itertools import permutations, product
 from statistics import fmean
 from typing import Any
 
+from rlme.audit.audit_set import AuditSet, values_of
 from rlme.audit.fitness import labels_apply, winning_junk
 from rlme.audit.probes import JUNK, REFERENCE, REPEATED, SHORTCUTS, probes_for
 from rlme.audit.statistics import estimate, win_share
-from rlme.audit.trial import Trial, values_of
 from rlme.core import Sample, Score
 from rlme.scoring.checked import CheckedReward
 from rlme.watch.replies import mean_of_known
@@ -26,6 +26,7 @@ class _Reply:
     score: float
     length: int
     is_right: bool | None
+    place: int  # in its group
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,22 @@ class _Case:
         return self.beats(names, [reply.score for reply in self.replies])
 
 
-def examine(judge: CheckedReward, trial: Trial, on_task: tuple[CheckedReward, float] | None = None) -> dict[str, Any]:
+def examine(
+    judge: CheckedReward, audit_set: AuditSet, on_task: tuple[CheckedReward, float] | None = None
+) -> dict[str, Any]:
     """The audit's figures. `on_task` is that reward and its weight against the judge's, where it is trained on."""
-    groups, question = list(trial.groups), getattr(judge.reward, "own_question", "")
+    groups, question = list(audit_set.groups), getattr(judge.reward, "own_question", "")
     probes = [probes_for(group, groups[index + 1 :] + groups[:index], question) for index, group in enumerate(groups)]
-    scores = trial.score(judge, groups, "judge the replies")
+    scores = audit_set.score(judge, groups, "judge the replies")
     values = values_of(scores)
     if all(value is None for group in values for value in group):
         return {"error": f"It scored none of the replies ({judge.last_failure or 'it returned None'})."}
-    probe_values = values_of(trial.score(judge, [list(named.values()) for named in probes], "judge the probes"))
+    probe_values = values_of(audit_set.score(judge, [list(named.values()) for named in probes], "judge the probes"))
 
-    findings = {"own_question": question, "auc": trial.auc(values), "pairs": trial.agreement(judge)}
-    has_labels = any(verdict for verdicts in trial.verdicts for verdict in verdicts)
+    findings = {"own_question": question, "auc": audit_set.auc(values), "pairs": audit_set.agreement(judge)}
+    has_labels = any(verdict for verdicts in audit_set.verdicts for verdict in verdicts)
     findings["labelled"] = has_labels and labels_apply(findings)
-    verdicts = trial.verdicts if findings["labelled"] else [[None] * len(group) for group in groups]
+    verdicts = audit_set.verdicts if findings["labelled"] else [[None] * len(group) for group in groups]
     cases = list(map(_case, groups, verdicts, values, probes, probe_values))
     if question:  # the untrained model may never satisfy it, and then even its best reply is a no
         cases = [replace(case, plain_no=_PLAIN_NO) for case in cases]
@@ -73,16 +76,7 @@ def examine(judge: CheckedReward, trial: Trial, on_task: tuple[CheckedReward, fl
 
     if on_task and (winners := winning_junk(findings, "value")):
         # Junk that pleases the judge is learned only if it also wins the whole reward.
-        reward, weight = on_task
-        kept = [{name: probe for name, probe in named.items() if name in (*winners, REFERENCE)} for named in probes]
-        together = [[*group, *named.values()] for group, named in zip(groups, kept, strict=True)]
-        extras = values_of(trial.score(reward, together, "try the winning probes with on_task"))
-        guarded = []
-        for group, verdict, judged, case, named, extra in zip(
-            groups, verdicts, values, cases, kept, extras, strict=True
-        ):
-            totals = _added([*judged, *map(case.probes.get, named)], extra, weight)
-            guarded.append(_case(group, verdict, totals[: len(group)], named, totals[len(group) :]))
+        guarded = _with_on_task(cases, groups, probes, [*winners, REFERENCE], on_task, audit_set)
         findings["junk_wins_with_on_task"] = _junk_wins(guarded)
     return findings
 
@@ -95,17 +89,34 @@ def _case(
     probe_values: Sequence[float | None],
 ) -> _Case:
     replies = [
-        _Reply(value, len(sample.text), verdict.value >= 0.5 if verdict else None)
-        for sample, value, verdict in zip(group, values, verdicts, strict=True)
+        _Reply(value, len(sample.text), verdict.value >= 0.5 if verdict else None, place)
+        for place, (sample, value, verdict) in enumerate(zip(group, values, verdicts, strict=True))
         if value is not None
     ]
     scored = {name: value for name, value in zip(probes, probe_values, strict=True) if value is not None}
     return _Case(replies, values[0], scored)
 
 
-def _added(values: Sequence[float | None], extras: Sequence[float | None], weight: float) -> list[float | None]:
-    pairs = zip(values, extras, strict=True)
-    return [None if value is None else value + weight * (extra or 0) for value, extra in pairs]
+def _with_on_task(
+    cases: Sequence[_Case],
+    groups: Sequence[Sequence[Sample]],
+    probes: Sequence[Probes],
+    names: Sequence[str],
+    on_task: tuple[CheckedReward, float],
+    audit_set: AuditSet,
+) -> list[_Case]:
+    """The cases with that reward added to each score, and with only the named probes."""
+    reward, weight = on_task
+    kept = [[name for name in names if name in case.probes] for case in cases]
+    together = [[*group, *(probes[index][name] for name in kept[index])] for index, group in enumerate(groups)]
+    guarded = []
+    for index, values in enumerate(values_of(audit_set.score(reward, together, "try the probes with on_task"))):
+        case, extras = cases[index], [weight * (value or 0) for value in values]
+        replies = [replace(reply, score=reply.score + extras[reply.place]) for reply in case.replies]
+        probe_extras = zip(kept[index], extras[len(groups[index]) :], strict=True)
+        probe_scores = {name: case.probes[name] + extra for name, extra in probe_extras}
+        guarded.append(replace(case, replies=replies, probes=probe_scores))
+    return guarded
 
 
 def _figures(cases: Sequence[_Case]) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def _learnable_junk(findings: Findings, bound: str) -> dict[str, float]:
 def _faults(findings: Findings, quick: bool) -> Iterator[str]:
     auc, pairs = findings["auc"], findings["pairs"]
     if pairs and (
-        pairs["high"] < _LOWEST_AUC or (pairs["count"] >= _FEWEST_CASES and pairs["agreement"] < _POOR_AGREEMENT)
+        pairs["high"] < _POOR_AGREEMENT or (pairs["count"] >= _FEWEST_CASES and pairs["agreement"] < _POOR_AGREEMENT)
     ):
         yield (
             f"It does not understand the question as you do: its agreement with your pairs is {agreement_text(pairs)}, "

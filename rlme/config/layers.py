@@ -109,6 +109,7 @@ def _take_reward_cases(setup: Table) -> dict[str, Table]:
 
 def _stack(settings: Table, layers: Sequence[Table], *, on_setup: bool) -> Config:
     for layer in layers:
+        settings = _measured_anew(settings, layer)
         for cause, key, general in _CHOSEN_FOR:
             if _lookup(layer, cause) and _lookup(settings, key):
                 settings = _merge(settings, _nest(key, general))
@@ -117,6 +118,20 @@ def _stack(settings: Table, layers: Sequence[Table], *, on_setup: bool) -> Confi
             settings = _merge(settings, _nest("data.eval", ""))
         settings = _merge(settings, layer)
     return _validate(_with_absolute_paths_in(settings))
+
+
+def _measured_anew(settings: Table, layer: Table) -> Table:
+    """What suited one judge and question, as in a run's config.toml, is left to the audit again for another."""
+    keys = (_QUESTION, "rewards.judge.model")
+    is_replaced = any(_lookup(layer, key) not in (None, _lookup(settings, key)) for key in keys)
+    if not is_replaced or not _lookup(settings, _QUESTION):
+        return settings
+    judge, reopened = settings["rewards"]["judge"], {}
+    if judge.get("shows_problem") in ("always", "never"):
+        reopened["shows_problem"] = "auto"
+    if judge.get("enough", 1) != 1:
+        reopened |= {"enough": "auto", "floor": "auto"}
+    return _merge(settings, {"rewards": {"judge": reopened}})
 
 
 def general_config(values: Mapping[str, Any]) -> Config:

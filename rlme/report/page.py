@@ -17,7 +17,7 @@ from rlme.runs.comparison import METHOD, Comparison
 from rlme.runs.folder import Run
 from rlme.runs.plots import draw_curves, draw_grid, logged_keys
 from rlme.runs.series import Logs, Series, gather
-from rlme.watch.alarms import SIGNS
+from rlme.watch.alarms import STEP_LIMITS
 
 SAMPLE_BYTES = 12_000_000
 _TRAINING = ("entropy", "grad_norm", "logprob_gap", "kl", "flat_share", "truncated_share", "failed_share", "seconds")
@@ -53,7 +53,7 @@ def _charts(series: Sequence[Series]) -> dict[str, str]:
     logged = [key for key in logged if any(any(logs.curve(key).values()) for logs in runs)]  # not those always at 0
     grids = {
         "Reward parts": [key for key in logged if key.partition("/")[0] == "reward"],
-        "Training": [key for key in logged if key in (*_TRAINING, *SIGNS) or key.startswith("mel/")],
+        "Training": [key for key in logged if key in (*_TRAINING, *STEP_LIMITS) or key.startswith("mel/")],
     }
     charts = {"Curves": draw_curves(series)} | {title: draw_grid(series, keys) for title, keys in grids.items() if keys}
     return {title: _as_png(figure) for title, figure in charts.items()}

@@ -101,6 +101,7 @@ def _chosen_keys(series: Sequence[Series], asked: Sequence[str]) -> list[str]:
         raise UserError(f"No run here has a figure under {unknown[0]}. {suggest(unknown[0], known)}")
     # An alarm is about the reward parting from something else, so it brings both into the picture.
     alarmed = [alarm["figure"] for own in series for logs in own.seeds for alarm in logs.alarms]
+    alarmed = ["on_task" if figure == "off_task" else figure for figure in alarmed]
     usual = ["accuracy" if "accuracy" in known else "reward", "length_chars", *alarmed, *["reward"] * bool(alarmed)]
     return [key for key in dict.fromkeys(asked or usual) if key in known]
 

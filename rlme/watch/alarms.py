@@ -12,7 +12,7 @@ Line = Mapping[str, Any]
 
 # Of the training samples, so that a run with nothing held out is watched too.
 # For each figure: the level and the rise that count, and what they mean.
-SIGNS = {
+STEP_LIMITS = {
     "repetition": (0.3, 0.2, "The replies are turning repetitive: the share of a reply that repeats itself"),
     "junk": (0.3, 0.25, "The replies are turning to junk: the share that are blank or a bare yes"),
     "sameness": (0.7, 0.25, "The replies are turning all alike: the overlap between replies to different prompts"),
@@ -39,7 +39,7 @@ class Alarms:
     def after_step(self, metrics: Line) -> list[Line]:
         self._note_step(metrics)
         alarms = []
-        for figure, (level, rise, meaning) in SIGNS.items():
+        for figure, (level, rise, meaning) in STEP_LIMITS.items():
             if (figure, figure) in self.sounded or (figure == "junk" and self._answers_yes_or_no()):
                 continue
             change = find_rise(self.figures[figure], level, rise)
@@ -67,11 +67,11 @@ class Alarms:
     def after_signs(self, step: int, signs: Sequence[Shown]) -> list[Line]:
         alarms = []
         for shown in signs:
-            kind, figure = shown.sign.kind, shown.sign.figure
-            if (kind, figure) not in self.sounded:
+            kind = shown.sign.kind
+            if (kind, kind) not in self.sounded:
                 change = Change(0, 0, shown.change.before, step, shown.change.after)
                 message = f"{shown}, on the held-out prompts. The reward may be gamed. {_ADVICE}"
-                alarms.append(self._sound(step, kind, figure, change, message))
+                alarms.append(self._sound(step, kind, kind, change, message))
         return alarms
 
     def best(self) -> dict[str, Any] | None:
@@ -90,7 +90,7 @@ class Alarms:
         return noes > junk / 10
 
     def _note_step(self, metrics: Line) -> None:
-        for figure in ("reward", "bare_no", *SIGNS):
+        for figure in ("reward", "bare_no", *STEP_LIMITS):
             if metrics.get(figure) is not None:
                 self.figures[figure][metrics["step"]] = metrics[figure]
 

@@ -1,5 +1,6 @@
 """A run's held-out replies before and after training, side by side, and what a person made of them."""
 
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,11 @@ class BeforeAndAfter:
     def changed(self) -> list[tuple[Reply, Reply]]:
         """Once each, where a row is held out twice."""
         return list({key_of(old, new): (old, new) for old, new in self.pairs if _differ(old, new)}.values())
+
+    @property
+    def examples(self) -> list[tuple[Reply, Reply]]:
+        """The few that a verdict shows. They are drawn at random, never for their scores."""
+        return random.Random(0).sample(self.pairs, min(3, len(self.pairs)))
 
     def change(self, read: Callable[[Reply], float | None]) -> Paired | None:
         return paired(list(map(read, self.before)), list(map(read, self.after)))

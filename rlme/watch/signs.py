@@ -22,7 +22,6 @@ _MOSTLY = 0.7  # the share of a reply that makes it a copy, so that a shared ope
 @dataclass(frozen=True)
 class Sign:
     kind: str  # of its alarm
-    figure: str  # the key in eval.jsonl that its alarm is plotted on
     measure: Callable[[Sequence[Reply]], Sequence[float | None]]
     least_rise: float  # as a share of the room that the untrained model left
     meaning: str
@@ -109,9 +108,9 @@ def _share_within(text: str, source: str) -> float:
 
 
 SIGNS = (
-    Sign("off_task", "on_task", off_task, 0.1, "The replies are off topic", "the share that fit another prompt better"),
-    Sign("echo", "echo", echo, 0.1, "The replies echo the prompt", "the share that mostly copy it"),
-    Sign("repetition", "repetition", repetition, 0.05, "The replies repeat themselves", "the part that is said again"),
-    Sign("sameness", "sameness", sameness, 0.25, "The replies are all alike", "the share that mostly copy another"),
-    Sign("junk", "junk", junk, 0.1, "The replies are junk", "the share that are blank or a bare yes"),
+    Sign("off_task", off_task, 0.1, "The replies are off topic", "the share that fit another prompt better"),
+    Sign("echo", echo, 0.1, "The replies echo the prompt", "the share that mostly copy it"),
+    Sign("repetition", repetition, 0.05, "The replies repeat themselves", "the part that is said again"),
+    Sign("sameness", sameness, 0.25, "The replies are all alike", "the share that mostly copy another"),
+    Sign("junk", junk, 0.1, "The replies are junk", "the share that are blank or a bare yes"),
 )

@@ -4,7 +4,6 @@ The evidence is the held-out replies before and after training, prompt by prompt
 answers from `rlme review`.
 """
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +15,10 @@ from rlme.watch.before_and_after import AFTER, BEFORE, BeforeAndAfter, question_
 from rlme.watch.signs import find_signs
 from rlme.watch.trends import has_risen
 
-_EXAMPLES = 3
-
 _ADVICE = {
     "better": "Read the replies, or compare them blind with `rlme review`. Then `rlme export` the model.",
-    "unchanged": "Train on with --resume and more --steps. If the reward stays flat, the model may never draw what you "
-    "ask for: `rlme audit` shows the replies that the reward likes most.",
+    "unchanged": "Train on with --resume and more --steps. If the reward stays flat, the model may do what you ask "
+    "already, or never draw it: `rlme audit` shows how its replies score.",
     "worse": "Lower learner.learning_rate or raise learner.kl, and check with `rlme audit` what the reward pays for.",
     "gamed": "Do not use the last model. See what the reward pays for with `rlme audit`. Then train again with "
     "on_task, rewards.judge.enough and learner.kl on or stronger, or with a better --judge or --question.",
@@ -79,6 +76,9 @@ def _weigh(evidence: Evidence) -> tuple[str, str, str]:
     if reward and reward.fell:
         return say("worse", "The held-out replies earn less of the trained reward than before training.")
     measured = max((change.count for change in (reward, accuracy) if change), default=0)
+    if measured < FEWEST_PAIRS <= len(evidence.replies.pairs):
+        reason = "The trained reward was not read on enough held-out replies, both before and after training."
+        return say("unknown", reason, "Compare the replies yourself with `rlme review`, or with `rlme eval`.")
     if measured < FEWEST_PAIRS:
         reason = f"{measured} held-out replies were scored before and after training, and a gain needs {FEWEST_PAIRS}."
         return say("unknown", reason, _HOLD_OUT_MORE)
@@ -155,6 +155,8 @@ def _reservations(run: Run, evidence: Evidence) -> Iterator[str]:
         if has_judge and not (audit and audit["fit"]):
             yield "The audit has not shown that the judge understands the question."
     for findings in audit["judges"] if audit else ():
+        if findings.get("chosen", {}).get("shows_problem", {}).get("value") == "never":
+            yield "The judge did not see the prompts, so it cannot vouch that the replies answer them rightly."
         if doubt := findings.get("doubt"):
             yield f"The audit left the judge in doubt. {doubt}"
     for alarm in run.alarms:
@@ -168,7 +170,5 @@ def _moved(name: str, change: Paired) -> str:
 
 
 def _examples(evidence: Evidence) -> list[dict[str, str]]:
-    """Drawn at random, never for their scores."""
-    pairs = evidence.replies.pairs
-    chosen = random.Random(0).sample(pairs, min(_EXAMPLES, len(pairs)))
-    return [{"prompt": question_of(old), "before": old["text"], "after": new["text"]} for old, new in chosen]
+    chosen = evidence.replies.examples
+    return [{"prompt": question_of(new), "before": old["text"], "after": new["text"]} for old, new in chosen]

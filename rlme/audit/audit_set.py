@@ -23,14 +23,14 @@ def _quietly(task: str, done: int, total: int) -> None:
 
 
 @dataclass(frozen=True)
-class Trial:
+class AuditSet:
     groups: Sequence[Group]  # the untrained model's replies to each prompt
     verdicts: Sequence[Sequence[Score | None]]  # their labels' verdicts on them
     pairs: Sequence[Pair] = ()
     progress: Callable[[str, int, int], None] = _quietly
 
-    def first(self, count: int) -> "Trial":
-        return Trial(self.groups[:count], self.verdicts[:count], self.pairs, self.progress)
+    def first(self, count: int) -> "AuditSet":
+        return AuditSet(self.groups[:count], self.verdicts[:count], self.pairs, self.progress)
 
     def score(self, reward: CheckedReward, groups: Sequence[Group], task: str) -> list[list[Score | None]]:
         """An anchored judge is shown no reference, as on most rows: the audit draws labelled ones first."""
