@@ -72,6 +72,8 @@ class VllmEngine:
             generation_config="vllm",  # not the checkpoint's top-k or penalty
             **options,
         )
+        if rank and not torch.cuda.is_available():
+            self.llm.apply_model(_unwrap_head)
         self.adapter: Any = None
         self.asleep: list[str] = []
         self.has_transfer = False
@@ -189,3 +191,10 @@ def _refresh_tied_head(model: Any) -> None:
     for module in model.modules():
         if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
             module.quant_method.process_weights_after_loading(module)
+
+
+def _unwrap_head(model: Any) -> None:
+    """On the CPU, LoRA's wrapper of the output layer fails on `prompt_logprobs`. We never adapt that layer."""
+    for module in list(model.modules()):
+        if wrapped := getattr(getattr(module, "logits_processor", None), "base_layer", None):
+            module.logits_processor = wrapped
