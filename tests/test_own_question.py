@@ -289,6 +289,12 @@ def test_pairs_load_in_each_of_trls_layouts(row):
     assert (pair.problem.question, pair.problem.history, pair.chosen, pair.rejected) == ("Hi?", (), "A", "B")
 
 
+def test_an_empty_file_of_pairs_is_told_which_columns_pairs_need(tmp_path):
+    (file := tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\n")
+    with pytest.raises(rlme.UserError, match="with a `chosen` and a `rejected`"):
+        read_pairs(file, DataConfig(), pytest.fail)
+
+
 def test_pairs_load_from_a_spreadsheets_csv_and_a_repeated_one_counts_once(tmp_path):
     (file := tmp_path / "pairs.csv").write_bytes(
         '\ufeffMy pairs\r\nPrompt;Chosen;Rejected\r\nHi?;"A; a";B\r\nHi?;"A; a";B\r\n'.encode()

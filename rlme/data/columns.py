@@ -32,7 +32,7 @@ def reading_for(config: DataConfig, warn: Callable[[str], None], split: str = "t
     chosen = {role: plain_name(getattr(config, f"{role}_column")) for role in _USUAL_NAMES}
     questions = {*([chosen["question"]] if chosen["question"] else _USUAL_NAMES["question"]), *also}
     names = {name for own in (*_USUAL_NAMES.values(), chosen.values(), also) for name in own if name}
-    return Reading(names, questions, warn, split)
+    return Reading(names, questions, warn, split, needed=also or ("question",))
 
 
 def to_problems(

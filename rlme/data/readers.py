@@ -31,7 +31,8 @@ def read_rows(source: Source, reading: Reading) -> list[Row]:
         _open(name, reading) if isinstance(source, str | Path) else numbered(name, _from_python(source, reading))
     )
     if not rows:
-        raise UserError(f"There are no rows in {name}. Give at least one, with a `question`.")
+        columns = " and ".join(f"a `{column}`" for column in reading.needed)
+        raise UserError(f"There are no rows in {name}. Give at least one, with {columns}.")
     for place, row in rows:
         check_row(place, row)
     return rows

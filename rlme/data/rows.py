@@ -18,6 +18,7 @@ class Reading:
     questions: Set[str]  # those of them that can hold the question
     warn: Callable[[str], None]
     split: str = "train"  # of a dataset that has several
+    needed: tuple[str, ...] = ("question",)  # the columns that a message tells the user to give
 
 
 def plain_name(name: Any) -> str:
