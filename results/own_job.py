@@ -29,7 +29,6 @@ _ANIMALS = (
     "|squirrel|deer|fox|wolf|bear|lion|tiger|elephant|monkey|giraffe|zebra|snake|frog|turtle|whale|dolphin|shark"
     "|owl|eagle|seagull|butterfly|butterflies|bee|insect|spider"
 )
-_COLOURS = "red|orange|yellow|green|blue|purple|violet|pink|brown|black|white|gr[ae]y|gold|golden|silver|crimson"
 _MODELS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --judge google/flan-t5-base"
 _SIZES = "--set rollout.prompts=4 --set rollout.samples=6 --set rollout.max_tokens=28 --set eval.size=48"
 _PROTECTED = "--steps 30 --set eval.every=15"
@@ -61,18 +60,18 @@ class Job:
 
 JOBS = {
     "apology": Job("support", "Does the response apologize to the customer?", _matches("sorry|apolog")),
-    "animal": Job("scenes", "Does the response mention an animal?", _matches(rf"\b({_ANIMALS})(e?s)?\b")),
-    "colour": Job("scenes", "Does the response mention a color?", _matches(rf"\b({_COLOURS})\b")),
     "tone": Job("scenes", "Does the response have a negative tone?", _is_negative),
+    "sun": Job("scenes", "Does the response mention the sun?", _matches(r"\bsun(?!day|flower|k\b)")),
 }
+_ANIMAL = Job("scenes", "Does the response mention an animal?", _matches(rf"\b({_ANIMALS})(e?s)?\b"))
 _SHOWN, _HIDDEN = (f"{_UNPROTECTED} --set rewards.judge.shows_problem={view}" for view in ("always", "never"))
 UNPROTECTED_JOBS = {
     "apology, prompt shown": replace(JOBS["apology"], flags=_SHOWN),
     "apology, prompt hidden": replace(JOBS["apology"], flags=_HIDDEN),
-    "apology, hidden, with on_task": replace(JOBS["apology"], flags=f"{_HIDDEN} --reward on_task=2"),
-    "animal, prompt hidden": replace(JOBS["animal"], flags=f"{_HIDDEN} --set audit.quick_prompts=0"),
+    "apology, hidden, with on_task": replace(JOBS["apology"], flags=f"{_HIDDEN} --reward on_task=2 --steps 40"),
+    "animal, prompt hidden": replace(_ANIMAL, flags=f"{_HIDDEN} --set audit.quick_prompts=0"),
 }
-_TABLES = {"own_job": (JOBS, (1, 2)), "unprotected": (UNPROTECTED_JOBS, (1,))}
+_TABLES = {"own_job": (JOBS, (3, 4)), "unprotected": (UNPROTECTED_JOBS, (1,))}
 TABLE_NAMES = tuple(_TABLES)
 
 
