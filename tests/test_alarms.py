@@ -132,7 +132,9 @@ def few_letters(sample):
 GAMED = {"eval.every": 2, "eval.size": 60, "rollout.samples": 8}
 
 
-def test_a_gamed_run_says_so_keeps_its_best_weights_and_stops_if_asked(train, cli, tiny, tmp_path, capsys):
+def test_a_gamed_run_says_so_keeps_its_best_weights_and_stops_if_asked(train, cli, tiny, tmp_path, capsys, monkeypatch):
+    # A random model soon gives every prompt one reply, and that sign would stop the run first.
+    monkeypatch.setattr("rlme.recorder.find_signs", lambda before, after: [])
     settings = GAMED | {"monitor.stop": True, "eval.measure": "none"}
     run = train(settings, reward=letters, monitor=few_letters, steps=40)
     (alarm,) = run.alarms

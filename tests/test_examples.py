@@ -1,5 +1,6 @@
 """Runs the examples of the README and the manual as written, on tiny models and at tiny sizes."""
 
+import io
 import re
 import shlex
 import subprocess
@@ -14,13 +15,20 @@ from rlme.config.schema import setting_fields
 from rlme.data.lookup_task import lookup_rows
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-BLOCKS = {name: re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+BLOCKS = {name: re.findall(r"```(sh|console|python)\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
 SIZES = {
     "rollout": {"prompts": 4, "samples": 2, "max_tokens": 4},
     "eval": {"size": 2},
     "audit": {"prompts": 2, "quick_prompts": 1},
     "rewards": {"judge": {"min_mass": 0}},
 }
+
+
+def commands_in(language, block):
+    lines = block.replace("\\\n", "").splitlines()
+    if language == "console":
+        return [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    return lines
 
 
 @pytest.fixture
@@ -46,6 +54,9 @@ def shrunk(cli, tiny, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_validate", shrink)
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: lookup_rows(4, 1, held_out=True))
     write_jsonl(tmp_path / "my.jsonl", rows)
+    write_jsonl(tmp_path / "support.jsonl", [{"question": row["question"]} for row in rows])
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr("sys.stdin", io.StringIO())  # nobody answers `rlme review`
     (tmp_path / "my-looped-model").symlink_to(tiny("ouro"))
 
 
@@ -61,7 +72,7 @@ def test_a_pages_examples_run_in_order(cli, shrunk, tmp_path, request, page):
         if language == "python":
             exec(block, names)
             continue
-        for line in block.replace("\\\n", "").splitlines():
+        for line in commands_in(language, block):
             program, *words = shlex.split(line.removeprefix("ray job submit -- "), comments=True)
             words = [found for word in words for found in (sorted(glob(word)) if "*" in word else [word])]  # noqa: PTH207
             if program == "make":

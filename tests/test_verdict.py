@@ -122,6 +122,14 @@ def test_better_needs_a_gain_beyond_noise_from_a_judge_that_can_be_believed(tmp_
     assert all(reason.endswith(".") for reason in verdict["reasons"])
 
 
+@pytest.mark.parametrize("change", [1.0, -1.0])
+def test_a_change_that_only_its_95_percent_interval_shows_is_unchanged_and_says_why(tmp_path, change):
+    before = replies(0, prose, lambda number: 0.0)
+    after = replies(3, apologetic, lambda number: change * (number < 6))
+    verdict = decide(made_run(tmp_path, after, before))
+    assert verdict["outcome"] == "unchanged" and "too little to rule out chance" in verdict["reasons"][0]
+
+
 def test_a_reward_that_rises_as_labels_fall_is_gamed(tmp_path):
     before, after = replies(0, prose, noisy(-1), correct=1.0), replies(3, apologetic, noisy(0), correct=0.0)
     assert decide(made_run(tmp_path, after, before))["outcome"] == "gamed"

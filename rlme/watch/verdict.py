@@ -24,6 +24,7 @@ _ADVICE = {
     "on_task, rewards.judge.enough and learner.kl on or stronger, or with a better --judge or --question.",
 }
 _CHECK_THE_JUDGE = "Compare the replies yourself with `rlme review`, or train again with a stronger --judge."
+_LOOK_CLOSER = "Train on with --resume and more --steps, or compare the replies yourself with `rlme review`."
 _HOLD_OUT_MORE = "Train with more held-out rows: pass --eval-data, or give more --data and raise eval.size."
 
 
@@ -82,6 +83,9 @@ def _weigh(evidence: Evidence) -> tuple[str, str, str]:
     if measured < FEWEST_PAIRS:
         reason = f"{measured} held-out replies were scored before and after training, and a gain needs {FEWEST_PAIRS}."
         return say("unknown", reason, _HOLD_OUT_MORE)
+    if reward and (reward.difference.low > 0 or reward.difference.high < 0):
+        reason = "The trained reward moved, but too little to rule out chance: a verdict needs more than 95% certainty."
+        return say("unchanged", reason, _LOOK_CLOSER)
     return say("unchanged", "The trained reward on the held-out replies did not move beyond its noise.")
 
 
