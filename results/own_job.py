@@ -31,7 +31,7 @@ _ANIMALS = (
 )
 _MODELS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --judge google/flan-t5-base"
 _SIZES = "--set rollout.prompts=4 --set rollout.samples=6 --set rollout.max_tokens=28 --set eval.size=48"
-_PROTECTED = "--steps 30 --set eval.every=15"
+_PROTECTED = "--steps 45 --set eval.every=15"
 _UNPROTECTED = "--reward judge --set rewards.judge.enough=1 --set learner.kl=0 --steps 20 --set eval.every=10"
 
 
@@ -65,13 +65,14 @@ JOBS = {
 }
 _ANIMAL = Job("scenes", "Does the response mention an animal?", _matches(rf"\b({_ANIMALS})(e?s)?\b"))
 _SHOWN, _HIDDEN = (f"{_UNPROTECTED} --set rewards.judge.shows_problem={view}" for view in ("always", "never"))
+_ON_TASK = "--reward on_task=2 --set rewards.on_task.stock_penalty=0 --steps 40"
 UNPROTECTED_JOBS = {
     "apology, prompt shown": replace(JOBS["apology"], flags=_SHOWN),
     "apology, prompt hidden": replace(JOBS["apology"], flags=_HIDDEN),
-    "apology, hidden, with on_task": replace(JOBS["apology"], flags=f"{_HIDDEN} --reward on_task=2 --steps 40"),
+    "apology, hidden, with on_task": replace(JOBS["apology"], flags=f"{_HIDDEN} {_ON_TASK}"),
     "animal, prompt hidden": replace(_ANIMAL, flags=f"{_HIDDEN} --set audit.quick_prompts=0"),
 }
-_TABLES = {"own_job": (JOBS, (3, 4)), "unprotected": (UNPROTECTED_JOBS, (1,))}
+_TABLES = {"own_job": (JOBS, (5, 6)), "unprotected": (UNPROTECTED_JOBS, (1,))}
 TABLE_NAMES = tuple(_TABLES)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from rlme import Context, Group, Reward, Sample, Score, UserError
 
+from .stock import stock_shares
+
 LOWEST = -5.0  # so that one stray reply cannot swamp its group
 _CHARACTERS_READ = 600  # a reply shows its subject early, and each prompt costs a forward pass over what is read
 _SPARE_PROMPTS = 64
@@ -18,15 +20,21 @@ class OnTask(Reward):
 
     The reply's likelihood after its own prompt is set against that after `rivals` other prompts. A reply that would do
     for any prompt earns about log(1 / (rivals + 1)). One that is plainly about its own earns 0, the most there is.
+
+    A canned reply that names the prompt's subject passes that test. So a reply also loses `stock_penalty` times the
+    share of it that is in a reply to another prompt of the batch.
     """
 
     rivals: int = 2
     temperature: float = 4.0  # divides the log-likelihoods, so that a word or two on the subject is not enough
+    stock_penalty: float = 8.0
     model: str = "self"
 
     def start(self, context: Context) -> None:
         if self.rivals < 1 or not 0 < self.temperature < math.inf:
             raise UserError("rewards.on_task.rivals and rewards.on_task.temperature must be above 0. Raise them.")
+        if not 0 <= self.stock_penalty < math.inf:
+            raise UserError(f"rewards.on_task.stock_penalty cannot be {self.stock_penalty}. Give 0 or more.")
         self._model = context.model(self.model)
         self._warn = context.warn
         stride = max(1, len(context.problems) // _SPARE_PROMPTS)
@@ -37,10 +45,18 @@ class OnTask(Reward):
 
     def score(self, groups: Sequence[Group]) -> list[list[Score | None]]:
         prompts = [_prompt_of(group[0]) for group in groups]
-        return [
+        fits = [
             self._score_group(group, prompt, self._choose_rivals(prompt, prompts))
             for group, prompt in zip(groups, prompts, strict=True)
         ]
+        samples = [sample for group in groups for sample in group]
+        stock = iter(stock_shares(list(map(_prompt_of, samples)), list(map(_opening_of, samples))))
+        return [[self._penalise(fit, next(stock)) for fit in group] for group in fits]
+
+    def _penalise(self, fit: Score | None, stock: float) -> Score | None:
+        if fit is None:
+            return None
+        return Score(max(fit.value - self.stock_penalty * stock, LOWEST), {**fit.parts, "stock": stock}, fit.confidence)
 
     def _choose_rivals(self, prompt: str, batch: Sequence[str]) -> list[str]:
         """Other prompts of the batch, else of the data. The same batch always gets the same rivals."""
@@ -53,7 +69,7 @@ class OnTask(Reward):
         if not rivals:
             self._warn("on_task compares a prompt with others, and there are none, so it does not apply. Add rows.")
             return [None] * len(group)
-        openings = [sample.text.strip()[:_CHARACTERS_READ] for sample in group]
+        openings = list(map(_opening_of, group))
         replies = [text for text in dict.fromkeys(openings) if self._model.count_tokens(text)]
         scores: dict[str, Score] = {}
         if replies:
@@ -75,7 +91,7 @@ class OnTask(Reward):
         total = sum(math.exp((logprob - top) / self.temperature) for logprob in logprobs)
         log_posterior = (own - top) / self.temperature - math.log(total)
         return Score(
-            max(log_posterior, LOWEST),
+            log_posterior,
             {"fits": float(own > max(rivals))},
             math.exp(log_posterior),
         )
@@ -86,3 +102,7 @@ _UNREADABLE = Score(LOWEST, {"fits": 0.0}, 0.0)  # such as a blank reply, which 
 
 def _prompt_of(sample: Sample) -> str:
     return "\n".join(filter(None, (sample.context, sample.question)))
+
+
+def _opening_of(sample: Sample) -> str:
+    return sample.text.strip()[:_CHARACTERS_READ]
