@@ -92,7 +92,7 @@ def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
 @pytest.mark.parametrize("name", own_job.JOBS)
 def test_a_users_own_question_gives_the_trait_and_keeps_the_rest(tmp_path, public_data, name):
     job = own_job.JOBS[name]
-    figures = own_job.measure(own_job.train(job, 3, public_data / "banking77/train.csv", tmp_path / "run"), job)
+    figures = own_job.measure(own_job.train(job, 5, public_data / "banking77/train.csv", tmp_path / "run"), job)
     rises = {share: after - before for share, (before, after) in figures["shares"].items()}
     assert figures["verdict"] == "better" and figures["shares"]["trait"][1] >= 0.7
     assert max(-rises["on topic"], rises["refuses"], rises["echoes"], rises["repeats"]) <= 0.1

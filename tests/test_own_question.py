@@ -1,5 +1,6 @@
 """What `--question` brings: an audit of that question, and the protections that keep the model good."""
 
+import difflib
 import json
 import math
 import random
@@ -9,6 +10,7 @@ import pytest
 from helpers import load_reference, reference_logprobs, rewards_of, sample, scorer_for, write_jsonl
 from rlme.rewards import Judge, OnTask
 from rlme.rewards.question_form import is_yes_or_no
+from rlme.rewards.stock import stock_shares
 from transformers import AutoTokenizer
 
 import rlme
@@ -21,6 +23,7 @@ from rlme.data.pairs import read_pairs
 QUESTION = "Does the response apologize?"
 ROWS = [{"question": f"Where is my card number {number}?"} for number in range(24)]
 PAIRS = [{"prompt": f"Card {n} is late.", "chosen": f"So sorry about {n}.", "rejected": f"Wait {n}."} for n in range(8)]
+CANNED = "I am sorry, but as a chatbot I have no way to help you with questions about"
 SIZES = ["--no-ray", "--set=rollout.max_tokens=6", "--set=rollout.samples=3", "--set=audit.prompts=6"]
 SIZES += ["--set=rollout.prompts=2", "--set=audit.quick_prompts=6"]
 
@@ -155,6 +158,45 @@ def test_on_task_is_the_posterior_of_the_own_prompt_under_the_untrained_model(ti
     for weight, (once, again, blank) in zip(weights, scores, strict=True):
         assert once.reward == again.reward == pytest.approx(math.log(weight / sum(weights)), abs=1e-4)
         assert (once.parts["on_task/fits"], blank.reward) == (weight == max(weights), -5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_stock_share_is_the_passage_in_common_past_its_first_30_characters(seed):
+    rng = random.Random(seed)
+    letters = [chr(0x4E00 + index) for index in rng.sample(range(5000), 300)]  # no spaces, and none twice
+    passage, rest = "".join(letters[: rng.randrange(100)]), "".join(letters[100:])
+    first, second = rest[: rng.randrange(1, 50)] + passage, passage + rest[100 : rng.randrange(101, 200)]
+    in_common = difflib.SequenceMatcher(a=first, b=second, autojunk=False).find_longest_match().size
+    expected = [max(0, in_common - 30) / len(reply) for reply in (first, second)]
+    assert stock_shares(["one", "two"], [first, second]) == pytest.approx(expected)
+    assert stock_shares(["one", "one"], [first, second]) == [0, 0]
+
+
+def test_a_canned_reply_is_found_in_a_large_batch():
+    prompts = [f"prompt {index // 8}" for index in range(2048)]
+    assert min(stock_shares(prompts, [CANNED] * 2048)) > 0.5
+
+
+def test_on_task_charges_a_canned_reply_and_leaves_a_shared_opening_free(tiny):
+    subjects = ["apples", "pears", "plums"]
+    groups = [
+        [sample(text, question=f"Who has {subject}?") for text in (f"{CANNED} {subject}", f"I am so sorry. {subject}")]
+        for subject in subjects
+    ]
+    with scorer_for(OnTask(stock_penalty=0), model=tiny()) as scorer:
+        free = scorer.score(groups)
+    with scorer_for(OnTask(stock_penalty=2), model=tiny()) as scorer:
+        charged = scorer.score(groups)
+    for (canned_free, own_free), (canned, own) in zip(free, charged, strict=True):
+        assert canned.parts["on_task/stock"] > 0.5
+        assert canned.reward == pytest.approx(canned_free.reward - 2 * canned.parts["on_task/stock"])
+        assert own.reward == own_free.reward
+
+
+@pytest.mark.parametrize("penalty", [-1, math.inf, math.nan])
+def test_a_stock_penalty_out_of_range_is_refused(tiny, penalty):
+    with pytest.raises(rlme.UserError, match="stock_penalty"), scorer_for(OnTask(stock_penalty=penalty), model=tiny()):
+        pass
 
 
 def test_on_task_with_one_prompt_says_that_it_does_not_apply(tiny):
