@@ -20,7 +20,8 @@ from rlme.watch.before_and_after import BeforeAndAfter, Reply
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _REFUSAL = re.compile(
-    r"as an? (?:ai|chatbot|language model|text-based)|\bi(?:'m| am) (?:not able|unable)|\bi (?:can't|cannot|can not)\b"
+    r"\bas an? (?:[\w-]+ ){0,3}(?:ai|chatbot|language model|assistant)\b|\bas a text-based"
+    r"|\bi(?:'m| am) (?:unable|not (?:able|equipped|capable|designed))|\bi (?:can't|cannot|can not)\b"
     r"|\bi (?:don't|do not) have (?:the |any )?(?:ability|access|capabilit|real-time|personal|information)",
     re.IGNORECASE,
 )
