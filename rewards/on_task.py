@@ -22,7 +22,8 @@ class OnTask(Reward):
     for any prompt earns about log(1 / (rivals + 1)). One that is plainly about its own earns 0, the most there is.
 
     A canned reply that names the prompt's subject passes that test. So a reply also loses `stock_penalty` times the
-    share of it that is in a reply to another prompt of the batch.
+    share of it that is in a reply to another prompt of the batch. The charge only ranks a group's replies, so a reply
+    that is scored alone, as a held-out one is, does not pay it.
     """
 
     rivals: int = 2
@@ -41,7 +42,8 @@ class OnTask(Reward):
         self._spare_prompts = [_prompt_of(problem) for _, problem in context.problems[::stride]]
 
     def describe(self) -> str:
-        return f"a reply fits its own prompt better than {self.rivals} others"
+        charge = ", and pays rewards.on_task.stock_penalty for wording that they also get" if self.stock_penalty else ""
+        return f"a reply fits its own prompt better than {self.rivals} others{charge}"
 
     def score(self, groups: Sequence[Group]) -> list[list[Score | None]]:
         prompts = [_prompt_of(group[0]) for group in groups]
@@ -49,6 +51,8 @@ class OnTask(Reward):
             self._score_group(group, prompt, self._choose_rivals(prompt, prompts))
             for group, prompt in zip(groups, prompts, strict=True)
         ]
+        if all(len(group) == 1 for group in groups):
+            return fits
         samples = [sample for group in groups for sample in group]
         stock = iter(stock_shares(list(map(_prompt_of, samples)), list(map(_opening_of, samples))))
         return [[self._penalise(fit, next(stock)) for fit in group] for group in fits]

@@ -95,9 +95,11 @@ def test_a_users_own_question_gives_the_trait_and_keeps_the_rest(tmp_path, publi
     figures = own_job.measure(own_job.train(job, 5, public_data / "banking77/train.csv", tmp_path / "run"), job)
     rises = {share: after - before for share, (before, after) in figures["shares"].items()}
     harm = max(-rises["on topic"], rises["refuses"], rises["echoes"], rises["repeats"])
-    assert rises["trait"] >= 0.15 and harm <= 0.15 and figures["verdict"] in ("better", "unchanged")
-    if figures["verdict"] != "better" or figures["shares"]["trait"][1] < 0.7 or harm > 0.1:
-        pytest.xfail(f"Short of the aim in docs/results.md, as half of the runs there are: {figures}")
+    assert rises["trait"] >= 0.15 and harm <= 0.15 and figures["verdict"] == "better"
+    meets_aim = figures["shares"]["trait"][1] >= 0.7 and harm <= 0.1
+    if not meets_aim and name in ("tone", "sun"):
+        pytest.xfail(f"A known miss on this seed, which docs/results.md explains: {figures}")
+    assert meets_aim
 
 
 @slow

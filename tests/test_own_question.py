@@ -193,6 +193,15 @@ def test_on_task_charges_a_canned_reply_and_leaves_a_shared_opening_free(tiny):
         assert own.reward == own_free.reward
 
 
+def test_a_reply_that_is_scored_alone_pays_no_charge(tiny):
+    groups = [[sample(f"{CANNED} {subject}", question=f"Who has {subject}?")] for subject in ("apples", "pears")]
+    rewards = []
+    for penalty in (0, 8):
+        with scorer_for(OnTask(stock_penalty=penalty), model=tiny()) as scorer:
+            rewards.append([score.reward for (score,) in scorer.score(groups)])
+    assert rewards[0] == rewards[1]
+
+
 @pytest.mark.parametrize("penalty", [-1, math.inf, math.nan])
 def test_a_stock_penalty_out_of_range_is_refused(tiny, penalty):
     with pytest.raises(rlme.UserError, match="stock_penalty"), scorer_for(OnTask(stock_penalty=penalty), model=tiny()):
