@@ -95,7 +95,7 @@ class OnTask(Reward):
         total = sum(math.exp((logprob - top) / self.temperature) for logprob in logprobs)
         log_posterior = (own - top) / self.temperature - math.log(total)
         return Score(
-            log_posterior,
+            max(log_posterior, LOWEST),
             {"fits": float(own > max(rivals))},
             math.exp(log_posterior),
         )

@@ -202,6 +202,12 @@ def test_a_reply_that_is_scored_alone_pays_no_charge(tiny):
     assert rewards[0] == rewards[1]
 
 
+def test_a_reply_that_is_scored_alone_earns_no_less_than_the_floor(tiny):
+    groups = [[sample(CANNED, question=f"Who has {subject}?")] for subject in ("apples", "pears", "plums")]
+    with scorer_for(OnTask(temperature=1e-6), model=tiny()) as scorer:
+        assert min(score.reward for (score,) in scorer.score(groups)) == -5
+
+
 @pytest.mark.parametrize("penalty", [-1, math.inf, math.nan])
 def test_a_stock_penalty_out_of_range_is_refused(tiny, penalty):
     with pytest.raises(rlme.UserError, match="stock_penalty"), scorer_for(OnTask(stock_penalty=penalty), model=tiny()):
