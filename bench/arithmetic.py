@@ -9,7 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlme.config import Config
-from rlme.models.loading import best_device, compute_dtype, linear_layers
+from rlme.models.devices import best_device, compute_dtype
+from rlme.models.loading import linear_layers
 from rlme.models.logprobs import TokenPair
 from rlme.models.products import linear, prepacked, suits_onednn
 from rlme.models.tree import build_tree

@@ -12,7 +12,8 @@ from bench.work import Settings, config_of, prompts_in_order
 from rlme.config import Config
 from rlme.core import Request, Sampling
 from rlme.data.tokenizer import Tokenizer
-from rlme.models.loading import compute_dtype, load_model
+from rlme.models.devices import compute_dtype
+from rlme.models.loading import load_model
 
 _REPEATS = 2
 

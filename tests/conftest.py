@@ -3,8 +3,10 @@ import math
 import os
 import sys
 from dataclasses import dataclass, field
+from functools import cache
 
 import pytest
+from families import save_family
 from helpers import SHARED_DATA
 from tiny import save_model
 
@@ -28,6 +30,12 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """`family("Gemma 3")` is the folder of a tiny random model of that family."""
+    return cache(lambda name: save_family(tmp_path_factory.mktemp("family"), name))
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ _MAY_CHANGE = (
     "rollout.batch_tokens",
     "rollout.gpu_memory",
     "rollout.max_logprob_gap",
+    "rollout.max_sequences",
     "rollout.tensor_parallel",
     "rollout.workers",
 )

@@ -24,6 +24,7 @@ def _as_list(value: Any) -> Any:
 
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+AutoCount = Literal["auto"] | Annotated[int, Field(ge=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 
 LATEST_RULES = 2  # raise it with any change that makes other problems of rows that loaded before
@@ -38,8 +39,9 @@ class ModelConfig(Section):
         16, ge=0, description="Rank of the LoRA adapters on all linear layers; 0 trains all weights."
     )
     lora_alpha: float = Field(32, gt=0, description="An adapter's output is scaled by `lora_alpha / lora_rank`.")
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Precision of compute; `auto` is bfloat16 on a GPU. Trained weights are always float32."
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto",
+        description="Precision of compute; `auto` [suits the device](gpus.md#precision). Trained weights are float32.",
     )
     trust_remote_code: bool = Field(
         False, description="Run code that comes with a model. A file alone cannot turn it on."
@@ -100,6 +102,9 @@ class PromptConfig(Section):
         "", description="A last line that leaks `{{ answer }}`: the right one in training, a wrong one when held out."
     )
     thinking: bool = Field(False, description="Turn on the thinking mode of chat templates that have one.")
+    date: str = Field(
+        "", description="The day, as 2026-01-31, for chat templates that print one. Empty is the run's first day."
+    )
 
 
 class RolloutConfig(Section):
@@ -117,13 +122,18 @@ class RolloutConfig(Section):
         [], description="Texts that end a reply, beside the model's end token and the end of its turn."
     )
     temperature: float = Field(1.0, gt=0, description="Sampling temperature; the learner uses the same.")
-    batch_tokens: int = Field(32768, ge=1, description="Tokens of KV cache that the transformers engine fills at once.")
+    batch_tokens: AutoCount = Field(
+        "auto", description="Tokens of KV cache that the transformers engine fills at once; `auto` suits the device."
+    )
+    max_sequences: AutoCount = Field(
+        "auto", description="Replies that vLLM decodes at once (its `max_num_seqs`); `auto` suits the card."
+    )
     gpu_memory: Literal["auto"] | Annotated[float, Field(gt=0, le=1)] = Field(
         "auto",
-        description="Share of a GPU that vLLM takes. With `auto` its engines divide 0.85; beside a learner, 0.3.",
+        description="Share of a GPU that vLLM takes; `auto` is worked out from the card and the models on it.",
     )
     max_logprob_gap: Literal["auto"] | Annotated[float, Field(gt=0)] = Field(
-        "auto", description="A larger `logprob_gap` stops the run; `auto` is 0.01 in float32 and 0.15 in bfloat16."
+        "auto", description="A larger `logprob_gap` stops the run; `auto` is 0.01 in float32, and otherwise 0.15."
     )
 
     @field_validator("stop", mode="before")
@@ -165,7 +175,9 @@ class LearnerConfig(Section):
     )
     epochs: int = Field(1, ge=1, description="Passes over a step's samples.")
     minibatches: int = Field(1, ge=1, description="Updates in each pass.")
-    micro_batch_tokens: int = Field(512, ge=1, description="Tokens in one forward pass. Changes memory, not results.")
+    micro_batch_tokens: AutoCount = Field(
+        "auto", description="Tokens in one forward pass; `auto` suits the device. Changes memory, not results."
+    )
     share_prefixes: bool = Field(True, description="Compute shared tokens once, where the architecture allows it.")
 
 
@@ -220,7 +232,7 @@ class CheckpointConfig(Section):
 class ClusterConfig(Section):
     ray: bool = Field(True, description="Run the models as Ray actors; false runs them in this process.")
     address: str = Field("", description="A Ray cluster to join: `HOST:PORT` or `auto`. Empty starts a private one.")
-    gpus: Literal["auto"] | Annotated[int, Field(ge=1)] = Field(
+    gpus: AutoCount = Field(
         "auto", description="The most GPUs to use, which must exist; `auto` is all that the machine or cluster has."
     )
     timeout: float = Field(3600, gt=0, description="Seconds to wait for any one call on a worker or a reward.")
@@ -276,8 +288,20 @@ class Config(Section):
     def max_logprob_gap(self) -> float:
         """`rollout.max_logprob_gap`, with `auto` worked out."""
         if self.rollout.max_logprob_gap == "auto":
-            return 0.15 if self.model.dtype == "bfloat16" else 0.01
+            return 0.15 if self.model.dtype in ("bfloat16", "float16") else 0.01
         return self.rollout.max_logprob_gap
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """`learner.micro_batch_tokens`. A plan sizes it for a GPU, so an `auto` that is left means a CPU."""
+        tokens = self.learner.micro_batch_tokens
+        return 512 if tokens == "auto" else tokens
+
+    @property
+    def batch_tokens(self) -> int:
+        """`rollout.batch_tokens`. A plan sizes it for a GPU, so an `auto` that is left means a CPU."""
+        tokens = self.rollout.batch_tokens
+        return 32768 if tokens == "auto" else tokens
 
     @field_validator("reward", mode="before")
     @classmethod

@@ -19,7 +19,8 @@ from rlme.data.tokenizer import Tokenizer
 from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
-from rlme.models.loading import compute_dtype, load_model
+from rlme.models.devices import compute_dtype
+from rlme.models.loading import load_model
 from rlme.models.logprobs import micro_batches, token_logprobs
 from rlme.models.sharing import enable_sharing
 
@@ -31,7 +32,7 @@ class TransformersEngine:
 
     def __init__(self, config: Config) -> None:
         self.model_settings = config.model
-        self.batch_tokens = config.rollout.batch_tokens
+        self.batch_tokens = config.batch_tokens
         self.model = load_model(config.model, compute_dtype(config.model)).requires_grad_(False)
         # A checkpoint's own top-k or repetition penalty must not apply.
         self.model.generation_config = GenerationConfig()

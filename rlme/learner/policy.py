@@ -18,7 +18,8 @@ from rlme.core.tokens import TokenPair, adapter_name
 from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
-from rlme.models.loading import best_device, compute_dtype, load_model
+from rlme.models.devices import best_device, compute_dtype
+from rlme.models.loading import load_model
 from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
 from rlme.models.sharing import SharedPrefix, enable_sharing
 
@@ -109,11 +110,11 @@ class Policy:
         """Split into micro-batches. A group that needs several gets its prompt as their shared prefix."""
         # A prefix's keys and values outlive its forward pass, which FSDP2 and recomputing do not allow.
         if self.shares_prefixes and not self.is_sharded and not self.config.learner.recompute:
-            return split_by_prompt(_as_pairs(sequences), self.config.learner.micro_batch_tokens)
+            return split_by_prompt(_as_pairs(sequences), self.config.micro_batch_tokens)
         return [PrefixSplit(prefix=(), micro_batches=self._micro_batches(sequences))]
 
     def _micro_batches(self, sequences: Sequence[TrainSequence]) -> list[list[int]]:
-        return micro_batches(_as_pairs(sequences), self.config.learner.micro_batch_tokens, self.shares_prefixes)
+        return micro_batches(_as_pairs(sequences), self.config.micro_batch_tokens, self.shares_prefixes)
 
     def _dummy_passes_needed(self, real_passes: int) -> int:
         """Sharded learners fetch each other's weights in every pass, so all must make as many passes."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from rlme.models.loading import best_device
+from rlme.models.devices import best_device
 
 
 class ProcessGroup:

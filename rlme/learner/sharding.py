@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlme.core import UserError
-from rlme.models.loading import best_device
+from rlme.models.devices import best_device
 
 
 class LogprobModule(torch.nn.Module):

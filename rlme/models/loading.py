@@ -3,23 +3,19 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 from transformers.pytorch_utils import Conv1D
 
 from rlme.config.schema import ModelConfig
 from rlme.core import UserError, Weights, first_line
 from rlme.models.architectures import load_model_config, quiet_transformers
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def compute_dtype(config: ModelConfig) -> torch.dtype:
-    """Return the precision to compute in. `auto` is bfloat16 on a GPU and float32 on the CPU."""
-    if config.dtype == "auto":
-        return torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    return getattr(torch, config.dtype)
+from rlme.models.devices import best_device
 
 
 def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None) -> Any:
@@ -31,14 +27,29 @@ def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | N
     quiet_transformers()
     trust_remote_code = config.trust_remote_code
     try:
-        is_seq2seq = load_model_config(config.name, trust_remote_code).is_encoder_decoder
-        auto_class = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
+        auto_class = auto_class_for(load_model_config(config.name, trust_remote_code))
         model = auto_class.from_pretrained(config.name, dtype=dtype, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the weights of {config.name} ({first_line(error)}). Name a complete language model."
         ) from None
     return model.to(device or best_device()).eval()
+
+
+def empty_model(model_config: Any, trust_remote_code: bool = False) -> Any:
+    """Build the model with its shapes alone, and no memory behind them."""
+    with torch.device("meta"):
+        return auto_class_for(model_config).from_config(model_config, trust_remote_code=trust_remote_code)
+
+
+def auto_class_for(model_config: Any) -> Any:
+    """Choose the class of transformers that opens this model as a language model."""
+    if model_config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    kind = type(model_config)
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText  # such as Mistral 3, which opens only with its vision tower
+    return AutoModelForCausalLM
 
 
 def linear_layers(model: Any) -> dict[str, Any]:

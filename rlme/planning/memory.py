@@ -6,13 +6,13 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from rlme.cluster.placement import Device, Job
 from rlme.config import Config
 from rlme.models.architectures import architecture_of, load_model_config
+from rlme.models.devices import compute_dtype
 from rlme.models.head import CHUNK_LOGITS
-from rlme.models.loading import compute_dtype, linear_layers
+from rlme.models.loading import empty_model, linear_layers
 from rlme.planning.plan import Plan
 
 # All sizes are in bytes.
@@ -110,9 +110,7 @@ def _capacity(plan: Plan, device: Device) -> float:
 def _model_size(config: Config) -> _ModelSize:
     trust_remote_code = config.model.trust_remote_code
     model_config = load_model_config(config.model.name, trust_remote_code)
-    model_class = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
-    with torch.device("meta"):  # shapes only, with no memory behind them
-        model = model_class.from_config(model_config, trust_remote_code=trust_remote_code)
+    model = empty_model(model_config, trust_remote_code)
     head = model.get_output_embeddings()
     text_config = model_config.get_text_config()
     return _ModelSize(
@@ -135,7 +133,7 @@ def _engine_memory(job: Job, device: Device, size: _ModelSize, prompt_tokens: in
         prompts = math.ceil(rollout.prompts / rollout.workers)
         cached_tokens = prompts * (prompt_tokens + rollout.samples * rollout.max_tokens)
         if not is_vllm:
-            cached_tokens = min(cached_tokens, rollout.batch_tokens)
+            cached_tokens = min(cached_tokens, job.config.batch_tokens)
 
     attention_heads = size.text_config.num_attention_heads
     kv_heads = getattr(size.text_config, "num_key_value_heads", None) or attention_heads
@@ -172,6 +170,6 @@ def _learner_memory(config: Config, size: _ModelSize, prompt_tokens: int) -> Mem
     kept_per_token: float = size.bytes_per_number * size.linear_widths
     if learner.recompute:  # one layer's, and the input of every layer
         kept_per_token = kept_per_token / size.layers + _FLOAT32 * size.hidden_size * size.layers
-    tokens = max(learner.micro_batch_tokens, prompt_tokens + config.rollout.max_tokens)
+    tokens = max(config.micro_batch_tokens, prompt_tokens + config.rollout.max_tokens)
     activations = size.passes * kept_per_token * tokens + 3 * _FLOAT32 * CHUNK_LOGITS
     return Memory(resting=resting, working=resting + gradients + rounded_copies + gathered + activations)
