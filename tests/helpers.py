@@ -75,9 +75,12 @@ def load_reference(folder, weights=None):
     """The model as transformers and PEFT load it, with the learner's published weights."""
     import torch
     from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    is_mistral3 = AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto_class = AutoModelForImageTextToText if is_mistral3 else AutoModelForCausalLM
+    # Only this attention has every option, such as Gemma 2's cap.
+    model = auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     tensors = {name: torch.tensor(array) for name, array in (weights.tensors if weights else {}).items()}
     if weights and weights.lora:
         keys = ("r", "lora_alpha", "target_modules", "fan_in_fan_out")

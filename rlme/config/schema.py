@@ -235,6 +235,7 @@ class ClusterConfig(Section):
     gpus: AutoCount = Field(
         "auto", description="The most GPUs to use, which must exist; `auto` is all that the machine or cluster has."
     )
+    mps: bool = Field(True, description="Use Apple's GPU where there is one; false keeps a Mac's run on its CPU.")
     timeout: float = Field(3600, gt=0, description="Seconds to wait for any one call on a worker or a reward.")
     restarts: int = Field(2, ge=0, description="Times that a dead worker is replaced for one piece of work.")
 

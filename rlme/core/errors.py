@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+OVERFLOW_ADVICE = "Lower learner.learning_rate. If the model runs in float16, --set model.dtype=float32."
+
 
 class RlmeError(Exception):
     """A run cannot go on, for a reason that the message explains."""

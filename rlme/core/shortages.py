@@ -33,7 +33,7 @@ def is_full_disk(error: BaseException) -> bool:
     return bool(_FULL_DISK_WORDS.search(str(error)))
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY_WORDS.search(str(error)))
 
 
@@ -53,7 +53,7 @@ def explain_shortages(role: str) -> Iterator[None]:
                 "The disk is full. Free some space or move the run folder; "
                 "a lower checkpoint.keep, or monitor.keep_best=false, needs less."
             ) from error
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             setting = MEMORY_SETTINGS[role]
             raise RlmeError(f"The {role} ran out of memory. Lower {setting}, or choose a smaller model.") from error
         raise

@@ -5,7 +5,9 @@ other. Both draw a reply's tokens from that reply's own seed, so that it does no
 else is in the batch.
 """
 
+import math
 import random
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlme.core import Completion, Request, RlmeError, Sampling
+from rlme.core.errors import OVERFLOW_ADVICE
 from rlme.engines.kv_cache import Cell, GroupKVCache
-from rlme.models.head import log_softmax
+from rlme.models.devices import to_device
+from rlme.models.head import Head, log_softmax
 
 _VOCABULARY_BLOCK = 128  # tokens; see `_inverse_cdf`
 
@@ -56,7 +60,7 @@ class _Reply:
 
 
 def decode_shared(
-    model: Any, requests: Sequence[Request], sampling: Sampling, decode: Decode
+    model: Any, requests: Sequence[Request], sampling: Sampling, decode: Decode, prefill_tokens: int
 ) -> list[list[Completion]]:
     """Decode all the requests at once, and return a group of completions for each.
 
@@ -66,7 +70,8 @@ def decode_shared(
     groups = [_new_replies(request, sampling, decode) for request in requests]
     prompts = [request.prompt for request in requests]
     largest_group = max(len(replies) for replies in groups)
-    cache = GroupKVCache(model, prompts, largest_group, sampling.max_tokens)
+    cache = GroupKVCache(model, prompts, largest_group, sampling.max_tokens, prefill_tokens)
+    head = Head.of(model)
 
     cells: dict[_Reply, Cell] = {}
     for group, replies in enumerate(groups):
@@ -81,7 +86,7 @@ def decode_shared(
         for row, branch in enumerate(branches):
             rows += [row] * len(branch)
             active += branch
-        _draw_next_tokens(model.get_output_embeddings()(states), rows, active, sampling.temperature)
+        _draw_next_tokens(head(states), rows, active, sampling.temperature)
 
         # Replies stay in one branch only if they drew the same token.
         unfinished = []
@@ -105,38 +110,51 @@ def decode_shared(
         states = cache.extend(tokens, cells_by_branch)
 
 
-def decode_plain(model: Any, request: Request, sampling: Sampling, decode: Decode) -> list[Completion]:
-    """Decode one request with a model of any architecture.
+def decode_plain(
+    model: Any, requests: Sequence[Request], sampling: Sampling, decode: Decode, pads: bool
+) -> list[list[Completion]]:
+    """Decode all the requests at once with a model of any architecture, in a row for each reply.
 
-    transformers' `generate` runs the loop and keeps the model's own KV cache. We draw the tokens,
-    and make it take them by ruling out all others.
+    transformers' `generate` runs the loop and keeps the model's own cache. We draw the tokens, and
+    make it take them by ruling out all others.
+
+    If the model `pads`, shorter prompts are padded on the left. If not, the rows begin as long as
+    the shortest prompt, and the longer ones are fed their remaining tokens one at a time.
     """
-    replies = _new_replies(request, sampling, decode)
+    groups = [_new_replies(request, sampling, decode) for request in requests]
+    replies = [reply for group in groups for reply in group]
+    prompts = [request.prompt for request in requests for _ in request.seeds]
+    longest = max(map(len, prompts))
+    width = longest if pads else min(map(len, prompts))
+    unread = [deque(prompt[width:]) for prompt in prompts]
 
-    def force_our_draw(_input_ids: Tensor, logits: Tensor) -> Tensor:
-        rows = [row for row, reply in enumerate(replies) if not reply.finished]
+    def force_our_tokens(_input_ids: Tensor, logits: Tensor) -> Tensor:
+        rows = [row for row, reply in enumerate(replies) if not reply.finished and not unread[row]]
         if rows:
-            active = [replies[row] for row in rows]
-            _draw_next_tokens(logits, rows, active, sampling.temperature)
-        last_tokens = [reply.tokens[-1] for reply in replies]
+            _draw_next_tokens(logits, rows, [replies[row] for row in rows], sampling.temperature)
+        tokens = [rest.popleft() if rest else reply.tokens[-1] for rest, reply in zip(unread, replies, strict=True)]
         forced_logits = torch.full_like(logits, -torch.inf)  # [reply, vocabulary]
-        forced_logits[range(len(replies)), last_tokens] = 0
-        return forced_logits
+        return forced_logits.scatter_(1, to_device(tokens, logits.device)[:, None], 0)
 
     def are_finished(input_ids: Tensor, _scores: Any, **_: Any) -> Tensor:
-        return torch.tensor([reply.finished for reply in replies], device=input_ids.device)
+        return to_device([reply.finished for reply in replies], input_ids.device)
 
-    input_ids = torch.tensor([request.prompt] * len(replies), device=model.device)
+    input_ids = []
+    mask = []
+    for prompt in prompts:
+        padding = [0] * (width - len(prompt))
+        input_ids.append([*padding, *prompt[:width]])
+        mask.append(padding + [1] * (width - len(padding)))
     model.generate(
-        input_ids,
-        attention_mask=torch.ones_like(input_ids),
-        logits_processor=[force_our_draw],
+        to_device(input_ids, model.device),
+        attention_mask=to_device(mask, model.device),
+        logits_processor=[force_our_tokens],
         do_sample=False,
-        max_new_tokens=sampling.max_tokens,
+        max_new_tokens=longest - width + sampling.max_tokens,
         stopping_criteria=[are_finished],
         pad_token_id=0,
     )
-    return _completions(replies)
+    return [_completions(group) for group in groups]
 
 
 def _new_replies(request: Request, sampling: Sampling, decode: Decode) -> list[_Reply]:
@@ -153,21 +171,24 @@ def _draw_next_tokens(logits: Tensor, rows: list[int], replies: list[_Reply], te
     A temperature of 0 takes the likeliest token, and gives its log-prob at a temperature of 1.
     """
     logprobs = log_softmax(logits, temperature or 1)  # [row, vocabulary]
+    row_indices = to_device(rows, logits.device)
     if temperature:
-        draws = [[reply.rng.random()] for reply in replies]
-        quantiles = torch.tensor(draws, dtype=torch.float64, device=logits.device)  # [reply, 1]
+        precision = torch.float32 if logits.is_mps else torch.float64  # Apple's GPU has no float64
+        quantiles = to_device([[reply.rng.random()] for reply in replies], logits.device, precision)  # [reply, 1]
         last_token = logits.shape[1] - 1
-        tokens = _inverse_cdf(logprobs.exp(), rows, quantiles).clamp(max=last_token)
+        tokens = _inverse_cdf(logprobs.exp(), row_indices, quantiles).clamp(max=last_token)
     else:
-        tokens = logprobs.argmax(-1)[rows]
+        tokens = logprobs.argmax(-1)[row_indices]
 
-    token_ids = tokens.tolist()
-    token_logprobs = logprobs[rows, tokens].tolist()
+    # This is a decoding step's one wait for the device. float32 holds every id exactly.
+    token_ids, token_logprobs = torch.stack([tokens.float(), logprobs[row_indices, tokens]]).tolist()
+    if any(map(math.isnan, token_logprobs)):
+        raise RlmeError(f"The model's log-probs are not numbers. {OVERFLOW_ADVICE}")
     for reply, token, logprob in zip(replies, token_ids, token_logprobs, strict=True):
-        reply.append(token, logprob)
+        reply.append(int(token), logprob)
 
 
-def _inverse_cdf(probabilities: Tensor, rows: list[int], quantiles: Tensor) -> Tensor:
+def _inverse_cdf(probabilities: Tensor, rows: Tensor, quantiles: Tensor) -> Tensor:
     """Find, for each i, the token at `quantiles[i]` of the distribution `probabilities[rows[i]]`.
 
     A cumulative sum over the whole vocabulary is slow. So this first finds the block of tokens that
@@ -179,16 +200,15 @@ def _inverse_cdf(probabilities: Tensor, rows: list[int], quantiles: Tensor) -> T
     blocks = probabilities.unflatten(1, (-1, _VOCABULARY_BLOCK))  # [row, block, token]
 
     # `edges` is the probability mass before each block, and then the total: [draw, block + 1].
-    block_cdf = blocks.sum(-1).cumsum(-1, dtype=torch.float64)
+    block_cdf = blocks.sum(-1).cumsum(-1, dtype=quantiles.dtype)
     edges = pad(block_cdf, (1, 0))[rows]
-    if edges[:, -1].isnan().any():
-        raise RlmeError("The model's log-probs are not numbers. Lower learner.learning_rate.")
     mass = quantiles * edges[:, -1:]  # [draw, 1]; the total is only close to 1
-    block = torch.searchsorted(edges, mass, right=True) - 1
+    last_block = blocks.shape[1] - 1
+    block = (torch.searchsorted(edges, mass, right=True) - 1).clamp(0, last_block)  # in range even for NaN
     block_start = edges.gather(1, block)
     block_end = edges.gather(1, block + 1)
 
-    token_cdf = blocks[rows, block[:, 0]].cumsum(-1, dtype=torch.float64)  # [draw, token]
+    token_cdf = blocks[rows, block[:, 0]].cumsum(-1, dtype=quantiles.dtype)  # [draw, token]
     quantile_in_block = (mass - block_start) / (block_end - block_start)
     offset = torch.searchsorted(token_cdf, quantile_in_block * token_cdf[:, -1:], right=True)
     return (block * _VOCABULARY_BLOCK + offset)[:, 0]

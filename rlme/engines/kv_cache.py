@@ -7,6 +7,7 @@ In the shapes below, `head` is a key-value head. Under grouped-query attention e
 query heads, which `query` counts.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,12 @@ import torch
 from torch import Tensor
 
 from rlme.core import Tokens
+from rlme.models.attention import AttentionOptions, soft_cap, softmax_with_sinks
+from rlme.models.devices import to_device
+from rlme.models.products import float32_matmul
 from rlme.models.sharing import LayerId, hidden_states
 from rlme.models.tree import TreeAttention, build_tree, split_by_budget
 
-_PREFILL_TOKENS = 1024  # in one forward pass
 _KEYS = 0
 _VALUES = 1
 
@@ -35,10 +38,11 @@ class GroupKVCache:
     """Runs the model a token at a time, and keeps the keys and values of all that it has read.
 
     The cache is a grid, with a group for each prompt and in it a slot for each reply. Making it
-    runs the prefill, after which `prompt_states`, [group, hidden], predicts each first token.
+    runs the prefill, in passes of `prefill_tokens`. Then `prompt_states`, [group, hidden], predicts
+    each first token.
     """
 
-    def __init__(self, model: Any, prompts: Sequence[Tokens], slots: int, max_tokens: int) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Tokens], slots: int, max_tokens: int, prefill_tokens: int) -> None:
         self.model = model
         self.slots = slots  # in each group
         self.max_tokens = max_tokens
@@ -46,12 +50,12 @@ class GroupKVCache:
         self.reply_length = 0  # the same for all replies, which grow in step
 
         self.prompt_lengths = [len(prompt) for prompt in prompts]
-        positions = torch.arange(max(self.prompt_lengths), device=model.device)
-        lengths = torch.tensor(self.prompt_lengths, device=model.device)
-        self.is_padding = positions >= lengths[:, None]  # [group, prompt token]
+        # How far each prompt token lies before its reply's first; 0 or less is padding.
+        distances = torch.tensor(self.prompt_lengths)[:, None] - torch.arange(max(self.prompt_lengths))
+        self.distances = to_device(distances, model.device)  # [group, prompt token]
 
         states: dict[int, Tensor] = {}
-        for groups in split_by_budget(prompts, _PREFILL_TOKENS):
+        for groups in split_by_budget(prompts, prefill_tokens):
             batch_states = self._prefill(groups, [prompts[group] for group in groups])
             states.update(zip(groups, batch_states, strict=True))
         self.prompt_states = torch.stack([states[group] for group in range(len(prompts))])
@@ -61,30 +65,32 @@ class GroupKVCache:
 
         Returns the hidden state of each prompt's last token, [group, hidden].
         """
+        device = self.model.device
         tree = build_tree(prompts)
-        attention = TreeAttention(tree, self.model.device)
+        attention = TreeAttention(tree, device)
 
-        longest_prompt = self.is_padding.shape[1]
+        longest_prompt = self.distances.shape[1]
         padded_paths = []
         last_nodes = []
         for prompt in prompts:
             path = tree.paths[prompt]
             padded_paths.append(path + [0] * (longest_prompt - len(path)))
             last_nodes.append(path[-1])
-        nodes = torch.tensor(padded_paths, device=self.model.device)  # [group, prompt token]
+        nodes = to_device(padded_paths, device)  # [group, prompt token]
+        group_indices = to_device(groups, device)
 
-        def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             if layer not in self.layers:
                 self.layers[layer] = self._allocate(key)
             # [key or value, head, node, dim] to [key or value, group, head, token, dim]
-            self.layers[layer].prompts[:, groups] = torch.cat([key, value])[:, :, nodes].transpose(1, 2)
-            return attention(layer, query, key, value, scale)
+            self.layers[layer].prompts[:, group_indices] = torch.cat([key, value])[:, :, nodes].transpose(1, 2)
+            return attention(layer, query, key, value, options)
 
-        return hidden_states(self.model, tree.tokens, tree.depths, attend)[last_nodes]
+        return hidden_states(self.model, tree.tokens, tree.depths, attend)[to_device(last_nodes, device)]
 
     def _allocate(self, key: Tensor) -> _LayerCache:
         """Make an empty cache for the layer that computed this key."""
-        groups, longest_prompt = self.is_padding.shape
+        groups, longest_prompt = self.distances.shape
         _, heads, _, dim = key.shape
         return _LayerCache(
             prompts=key.new_empty(2, groups, heads, longest_prompt, dim),
@@ -108,27 +114,33 @@ class GroupKVCache:
         for row, cells in enumerate(branches):
             for group, slot in cells:
                 row_of_cell[group][slot] = row
-        rows = torch.tensor(row_of_cell, device=device).flatten()  # [group * slot]
+        rows = to_device(row_of_cell, device).flatten()  # [group * slot]
 
         # A branch's cells all compute the same, so its output is read from the first.
         first_cells = [cells[0] for cells in branches]
-        first_groups, first_slots = torch.tensor(first_cells, device=device).T
-        is_padding = self.is_padding[:, None, None]  # [group, 1, 1, prompt token]
+        first_groups, first_slots = to_device(first_cells, device).T
 
-        def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        @functools.cache
+        def is_hidden(window: int | None) -> Tensor:
+            """Which prompt tokens the new tokens do not see, [group, 1, 1, prompt token]."""
+            distances = self.distances[:, None, None]
+            is_padding = distances <= 0
+            return is_padding | (distances + step >= window) if window else is_padding
+
+        def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             cache = self.layers[layer]
             _, heads, _, dim = key.shape
 
             new_entries = torch.cat([key, value]).index_select(2, rows)
             new_entries = new_entries.view(2, heads, groups, slots, dim)
             cache.replies[..., step, :] = new_entries.transpose(1, 2)
-            replies = cache.replies[..., : step + 1, :]
+            first_visible = max(0, step + 1 - options.window) if options.window else 0
+            replies = cache.replies[..., first_visible : step + 1, :]
 
-            queries = query[0] * (scale or dim**-0.5)  # [head * query, branch, dim]
-            queries = queries.index_select(1, rows).view(heads, -1, groups, slots, dim)
+            queries = query[0].index_select(1, rows).view(heads, -1, groups, slots, dim)
             queries = queries.permute(2, 0, 3, 1, 4).contiguous()  # [group, head, slot, query, dim]
 
-            output = _attend_to_prompts_and_replies(queries, cache.prompts, replies, is_padding, value.dtype)
+            output = _attend_to_prompts_and_replies(queries, cache.prompts, replies, is_hidden(options.window), options)
             return output[first_groups, :, first_slots].reshape(1, len(tokens), -1, dim)
 
         self.reply_length += 1
@@ -155,8 +167,8 @@ class GroupKVCache:
         """Copy these slots of these groups into a smaller grid, with `new_slots` in each group."""
         # A group that keeps fewer slots fills up with repeats of them, which nothing reads.
         padded_slots = [(slots * new_slots)[:new_slots] for slots in kept_slots.values()]
-        groups = torch.tensor(list(kept_slots), device=self.model.device)  # [group]
-        slots = torch.tensor(padded_slots, device=self.model.device)  # [group, slot]
+        groups = to_device(list(kept_slots), self.model.device)  # [group]
+        slots = to_device(padded_slots, self.model.device)  # [group, slot]
 
         for cache in self.layers.values():
             # Indexing by group and slot at once needs those two dimensions side by side.
@@ -167,29 +179,32 @@ class GroupKVCache:
             cache.replies[..., : self.reply_length, :] = kept
 
         self.prompt_lengths = [self.prompt_lengths[group] for group in kept_slots]
-        self.is_padding = self.is_padding[groups]
+        self.distances = self.distances[groups]
         self.slots = new_slots
 
 
 def _attend_to_prompts_and_replies(
-    queries: Tensor, prompts: Tensor, replies: Tensor, is_padding: Tensor, dtype: torch.dtype
+    queries: Tensor, prompts: Tensor, replies: Tensor, is_hidden: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Compute each cell's attention over its group's prompt and its own reply, in one softmax.
 
-    `queries`, which are scaled already, and the result are [group, head, slot, query, dim].
+    `queries` and the result are [group, head, slot, query, dim].
     `prompts` and `replies` are laid out as in `_LayerCache`.
     """
-    _, _, _, slots, reply_length, _ = replies.shape
+    _, _, heads, slots, reply_length, _ = replies.shape
 
-    # All of a group's queries meet its prompt in one product, so the prompt is never repeated.
-    # Scores and weights are [group, head, slot * query, token].
-    prompt_scores = queries.flatten(2, 3) @ prompts[_KEYS].mT
-    prompt_scores.masked_fill_(is_padding, -torch.inf)
-    scores = torch.cat([prompt_scores, (queries @ replies[_KEYS].mT).flatten(2, 3)], -1)
-    weights = scores.softmax(-1, dtype=torch.float32).to(dtype)
+    # Scores are float32. Qwen2's keys have biases in the hundreds, so its scores are large numbers
+    # that differ by little. All of a group's queries meet its prompt in one product.
+    prompt_scores = float32_matmul(queries.flatten(2, 3), prompts[_KEYS].mT)
+    reply_scores = float32_matmul(queries, replies[_KEYS].mT).flatten(2, 3)
+    scores = torch.cat([prompt_scores, reply_scores], -1)  # [group, head, slot * query, token]
+    scores = soft_cap(scores.mul_(options.scale), options.softcap)
+    scores[..., :-reply_length].masked_fill_(is_hidden, -torch.inf)
 
-    reply_weights = weights[..., -reply_length:].unflatten(2, (slots, -1))
-    output = reply_weights @ replies[_VALUES]
-    prompt_weights = weights[..., :-reply_length]
+    sinks = None if options.sinks is None else options.sinks.view(heads, 1, -1, 1)
+    weights = softmax_with_sinks(scores.unflatten(2, (slots, -1)), sinks).to(replies.dtype)
+
+    output = weights[..., -reply_length:] @ replies[_VALUES]
+    prompt_weights = weights[..., :-reply_length].flatten(2, 3)
     output += (prompt_weights @ prompts[_VALUES]).view_as(output)
     return output

@@ -10,16 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 from rlme.core import LogprobQuery, Tokens
 from rlme.core.batching import padded_batches
 
-_BATCH_TOKENS = 1024  # of prompts, with their padding
-
 _DecoderRow = tuple[int, Tokens]  # the index of a query, and a target without its last token
 
 
-def score_seq2seq(model: Any, queries: Sequence[LogprobQuery]) -> list[list[float]]:
-    """Return the summed log-prob of each target of each query."""
+def score_seq2seq(model: Any, queries: Sequence[LogprobQuery], batch_tokens: int) -> list[list[float]]:
+    """Return the summed log-prob of each target of each query. `batch_tokens` counts the padded prompts."""
     lengths = [len(query.prompt) for query in queries]
     scores: dict[int, list[float]] = {}
-    for batch in padded_batches(lengths, lengths, _BATCH_TOKENS):
+    for batch in padded_batches(lengths, lengths, batch_tokens):
         batch_scores = _score_batch(model, [queries[index] for index in batch])
         scores.update(zip(batch, batch_scores, strict=True))
     return [scores[index] for index in range(len(queries))]
@@ -62,7 +60,8 @@ def _decoder_logprobs(model: Any, queries: list[LogprobQuery]) -> dict[_DecoderR
         decoder_input_ids=_padded(list(decoder_inputs.values()), model.device),
         use_cache=False,
     ).logits  # [row, token, vocabulary]
-    return dict(zip(decoder_inputs, logits.float().log_softmax(-1), strict=True))
+    logprobs = logits.float().log_softmax(-1).cpu()  # in one copy, and not one for each target
+    return dict(zip(decoder_inputs, logprobs, strict=True))
 
 
 def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

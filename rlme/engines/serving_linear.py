@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlme.models.loading import linear_layers
-from rlme.models.products import linear, prepacked, suits_onednn
+from rlme.models.products import float32_linear, linear, prepacked, suits_onednn
 
 
 class Adapter(NamedTuple):
@@ -23,11 +23,13 @@ class ServingLinear(torch.nn.Module):
     `use_adapter` off gives the initial model back.
     """
 
-    def __init__(self, layer: Any, prepack: bool) -> None:
+    def __init__(self, layer: Any, prepack: bool, is_head: bool) -> None:
         super().__init__()
         self.is_transposed = not isinstance(layer, torch.nn.Linear)  # GPT-2's Conv1D
         self.prepack = prepack and suits_onednn(layer.weight)
         self.bias = layer.bias
+        # Logits are never rounded; see models/head.py.
+        self.product = float32_linear if is_head and layer.weight.dtype != torch.float32 else linear
         self.adapter: Adapter | None = None
         self.use_adapter = True
         self.set_weight(layer.weight.detach())
@@ -41,7 +43,7 @@ class ServingLinear(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])  # [token, in]
-        outputs = linear(rows, self.weight, self.bias)  # [token, out]
+        outputs = self.product(rows, self.weight, self.bias)  # [token, out]
         if self.adapter and self.use_adapter:
             outputs.addmm_(rows @ self.adapter.down, self.adapter.up)
         return outputs.view(*inputs.shape[:-1], -1)
@@ -51,7 +53,9 @@ def serve_linear_layers(model: Any, prepack: bool) -> dict[str, ServingLinear]:
     """Replace each of the model's linear layers by a `ServingLinear`, and return them by name."""
     layers = {}
     # Hold only the names, so that each original layer is freed as soon as it is replaced.
+    head = model.get_output_embeddings()
     for name in list(linear_layers(model)):
-        layers[name] = ServingLinear(model.get_submodule(name), prepack)
+        layer = model.get_submodule(name)
+        layers[name] = ServingLinear(layer, prepack, is_head=layer is head)
         model.set_submodule(name, layers[name])
     return layers

@@ -19,45 +19,58 @@ from rlme.data.tokenizer import Tokenizer
 from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
-from rlme.models.devices import compute_dtype
+from rlme.models.devices import compute_dtype, device_for, release_memory
 from rlme.models.loading import load_model
 from rlme.models.logprobs import micro_batches, token_logprobs
-from rlme.models.sharing import enable_sharing
+from rlme.models.paths import choose_path, ignores_left_padding
 
-_SCORING_TOKENS = 2048  # in one forward pass
+# Tokens in one forward pass. A GPU needs more to be kept busy.
+_PREFILL_TOKENS = 1024
+_SCORING_TOKENS = 2048
+_GPU_PASS_TOKENS = 8192
 
 
 class TransformersEngine:
     """Samples and scores with a transformers model, and shares prefixes where the model can."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, max_length: int = 1) -> None:
         self.model_settings = config.model
         self.batch_tokens = config.batch_tokens
-        self.model = load_model(config.model, compute_dtype(config.model)).requires_grad_(False)
+        device = device_for(config)
+        self.prefill_tokens = _GPU_PASS_TOKENS if device.type == "cuda" else _PREFILL_TOKENS
+        self.scoring_tokens = _GPU_PASS_TOKENS if device.type == "cuda" else _SCORING_TOKENS
+
+        self.model = load_model(config.model, compute_dtype(config.model), device, max_length).requires_grad_(False)
         # A checkpoint's own top-k or repetition penalty must not apply.
         self.model.generation_config = GenerationConfig()
-        self.shares_prefixes = config.learner.share_prefixes and enable_sharing(self.model)
+        self.path = choose_path(self.model, config.learner.share_prefixes)
         # An unusual architecture may read a layer's weight itself, which fails on a prepacked one.
-        is_ordinary = self.shares_prefixes or self.model.config.model_type == "t5"
+        is_ordinary = self.path.shares_prefixes or self.model.config.model_type == "t5"
         self.layers = serve_linear_layers(self.model, prepack=is_ordinary)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Return a completion for each seed of each request."""
-        if not self.shares_prefixes:
-            return [decode_plain(self.model, request, sampling, self._decode) for request in requests]
-
         prompt_lengths = []
         cache_sizes = []  # in tokens
         for request in requests:
+            prompt_copies = 1 if self.path.shares_prefixes else len(request.seeds)
             prompt_lengths.append(len(request.prompt))
-            cache_sizes.append(len(request.prompt) + len(request.seeds) * sampling.max_tokens)
+            cache_sizes.append(prompt_copies * len(request.prompt) + len(request.seeds) * sampling.max_tokens)
 
         groups: dict[int, list[Completion]] = {}
-        for batch in padded_batches(prompt_lengths, cache_sizes, self.batch_tokens):
-            batch_groups = decode_shared(self.model, [requests[index] for index in batch], sampling, self._decode)
-            groups.update(zip(batch, batch_groups, strict=True))
+        for indices in padded_batches(prompt_lengths, cache_sizes, self.batch_tokens):
+            batch = [requests[index] for index in indices]
+            if self.path.shares_prefixes:
+                batch_groups = decode_shared(self.model, batch, sampling, self._decode, self.prefill_tokens)
+            else:
+                batch_groups = decode_plain(self.model, batch, sampling, self._decode, self._pads)
+            groups.update(zip(indices, batch_groups, strict=True))
         return [groups[index] for index in range(len(requests))]
+
+    @cached_property
+    def _pads(self) -> bool:
+        return ignores_left_padding(self.model)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
@@ -74,7 +87,7 @@ class TransformersEngine:
         With `adapter` false, a LoRA policy scores under its initial weights.
         """
         if self.model.config.is_encoder_decoder:
-            return score_seq2seq(self.model, queries)
+            return score_seq2seq(self.model, queries, self.prefill_tokens)
 
         pairs = []
         for query in queries:
@@ -93,12 +106,12 @@ class TransformersEngine:
         return scores
 
     def _summed_logprobs(self, pairs: list[TokenPair]) -> dict[TokenPair, float]:
-        totals = {}
-        for indices in micro_batches(pairs, _SCORING_TOKENS, self.shares_prefixes):
+        totals: dict[TokenPair, float] = {}
+        for indices in micro_batches(pairs, self.scoring_tokens, self.path):
             batch = [pairs[index] for index in indices]
-            logprobs = token_logprobs(self.model, batch, temperature=1.0, shared=self.shares_prefixes)
-            for pair, pair_logprobs in zip(batch, logprobs, strict=True):
-                totals[pair] = pair_logprobs.sum().item()
+            logprobs = token_logprobs(self.model, batch, temperature=1.0, path=self.path)
+            sums = torch.stack([pair_logprobs.sum() for pair_logprobs in logprobs])
+            totals.update(zip(batch, sums.tolist(), strict=True))
         return totals
 
     def _use_adapter(self, use: bool) -> None:
@@ -115,10 +128,10 @@ class TransformersEngine:
             return
 
         for name, layer in self.layers.items():
-            layer.set_weight(self._to_tensor(weights.tensors[f"{name}.weight"]))
+            layer.set_weight(self._to_tensor(weights.tensors[f"{name}.weight"], layer.weight.dtype))
         # The rest: embeddings, norms and biases.
         for name, parameter in self.model.named_parameters():
-            parameter.copy_(self._to_tensor(weights.tensors[name]))
+            parameter.copy_(self._to_tensor(weights.tensors[name], parameter.dtype))
 
     def _adapter_for(self, layer_name: str, weights: Weights, scale: float) -> Adapter | None:
         """Return the layer's adapter, or None if it has none or the adapter would add zero."""
@@ -126,13 +139,14 @@ class TransformersEngine:
         up_name = adapter_name(f"{layer_name}.lora_B.weight")
         if up_name not in weights.tensors or not weights.tensors[up_name].any():
             return None
-        down = self._to_tensor(weights.tensors[down_name]).T
-        up = (self._to_tensor(weights.tensors[up_name]) * scale).T.contiguous()
+        dtype = self.layers[layer_name].weight.dtype
+        down = self._to_tensor(weights.tensors[down_name], dtype).T
+        up = (self._to_tensor(weights.tensors[up_name], dtype) * scale).T.contiguous()
         return Adapter(down, up)
 
-    def _to_tensor(self, array: Any) -> Tensor:
-        return torch.tensor(array, dtype=self.model.dtype, device=self.model.device)
+    def _to_tensor(self, array: Any, dtype: torch.dtype) -> Tensor:
+        return torch.tensor(array, dtype=dtype, device=self.model.device)
 
     def sleep(self) -> None:
         """Give the memory that sampling took back to a shared GPU. The weights stay on it."""
-        torch.cuda.empty_cache()
+        release_memory(self.model.device)

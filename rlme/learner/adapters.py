@@ -14,15 +14,14 @@ from torch import Tensor
 
 from rlme.config import Config
 from rlme.core import UserError, derive_seed, first_line
-from rlme.models.loading import linear_layers
+from rlme.models.loading import adapted_layers
 from rlme.models.products import linear, suits_onednn
 
 
 def add_adapters(model: Any, config: Config) -> Any:
-    """Give each linear layer but the head an adapter, in place. Return PEFT's wrapped model."""
-    head = model.get_output_embeddings()
-    layers = {name: layer for name, layer in linear_layers(model).items() if layer is not head}
-    lora_config = _lora_config(layers, config)
+    """Give each of the `adapted_layers` an adapter, in place. Return PEFT's wrapped model."""
+    layers = adapted_layers(model)
+    lora_config = _lora_config(layers, _target_names(model, layers), config)
 
     with torch.random.fork_rng():
         torch.manual_seed(derive_seed("adapters", config.seed))
@@ -47,13 +46,22 @@ def add_adapters(model: Any, config: Config) -> Any:
     return peft_model
 
 
-def _lora_config(layers: dict[str, Any], config: Config) -> LoraConfig:
-    short_names = {name.rpartition(".")[2] for name in layers}  # such as `q_proj`
+def _target_names(model: Any, layers: dict[str, Any]) -> list[str]:
+    """Name the layers to PEFT: by their last part, such as `q_proj`, unless other modules end so too."""
+    other_endings = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in layers}
+    names = set()
+    for name in layers:
+        ending = name.rpartition(".")[2]
+        names.add(name if ending in other_endings else ending)
+    return sorted(names)
+
+
+def _lora_config(layers: dict[str, Any], target_names: list[str], config: Config) -> LoraConfig:
     is_transposed = any(not isinstance(layer, torch.nn.Linear) for layer in layers.values())
     return LoraConfig(
         r=config.model.lora_rank,
         lora_alpha=config.model.lora_alpha,
-        target_modules=sorted(short_names),
+        target_modules=target_names,
         fan_in_fan_out=is_transposed,
         task_type="CAUSAL_LM",
     )

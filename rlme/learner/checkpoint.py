@@ -38,6 +38,8 @@ def load(folder: str, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
     parameters = policy.parameters
     for key in process_group.broadcast(list(tensors)):
         kind, _, name = key.partition("/")
+        if name not in parameters:
+            continue  # earlier releases saved a vision tower's weights too, which text never trains
         parameter = parameters[name]
         tensor = shard_like(process_group.broadcast(tensors.get(key)), parameter)
         if kind == "weight":

@@ -4,27 +4,34 @@ A run may have several learners, each on a worker of its own. All of them get ev
 same arguments. Each computes a share of the gradient, and the shares are summed.
 """
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from rlme.config import Config
 from rlme.core import RlmeError, Tokens, TrainSequence, Weights
 from rlme.core.batching import balance
+from rlme.core.errors import OVERFLOW_ADVICE
+from rlme.core.shortages import is_out_of_memory
 from rlme.learner import checkpoint
+from rlme.learner.loss_scaling import loss_factors
 from rlme.learner.losses import kl_estimate, loss_scales, policy_gradient_losses
 from rlme.learner.policy import Policy
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import unshard
 from rlme.learner.transfer import WeightSender
+from rlme.models.devices import release_memory, to_device
 
 Minibatch = Sequence[TrainSequence]
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -40,11 +47,11 @@ class FrozenLogprobs:
 
 
 class Learner:
-    def __init__(self, config: Config, rank: int = 0) -> None:
+    def __init__(self, config: Config, rank: int = 0, max_length: int = 1) -> None:
         self.config = config
         self.settings = config.learner
         self.process_group = ProcessGroup(rank, self.settings.workers, config.cluster.timeout)
-        self.policy = Policy(config, self.process_group)
+        self.policy = Policy(config, self.process_group, max_length)
         self.sender: WeightSender | None = None
 
     @cached_property
@@ -71,7 +78,7 @@ class Learner:
         else:
             # Every group is flat, so all are skipped. The health check still needs a `logprob_gap`.
             measured = [groups[0][0]]
-        frozen = self._freeze_logprobs(measured, first_minibatch=minibatches[0])
+        frozen = self._within_memory(lambda: self._freeze_logprobs(measured, first_minibatch=minibatches[0]))
 
         losses, grad_norms = [], []
         for _ in range(self.settings.epochs):
@@ -79,12 +86,11 @@ class Learner:
                 losses.append(self.backward(minibatch, frozen))
                 grad_norms.append(self._optimizer_step())
 
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # an engine may be about to wake on this GPU
+        release_memory(self.policy.model.device)  # an engine may be about to wake on this GPU
         return {
             **_mean_losses(losses),
             **self._drift_metrics(measured, frozen),
+            **self._memory_metrics(),
             "grad_norm": fmean(grad_norms),
             "learning_rate": learning_rate,
         }
@@ -92,11 +98,29 @@ class Learner:
     def backward(self, minibatch: Minibatch, frozen: FrozenLogprobs) -> dict[str, float]:
         """Leave the minibatch's gradient on the weights, and return its losses by their metric names."""
         scales = loss_scales(self.settings, minibatch, self.config.rollout.max_tokens)
+        for factor in loss_factors(self.policy.dtype, self._token_weights(minibatch, scales)):
+            totals = self._within_memory(partial(self._backward_my_share, minibatch, scales, frozen, factor))
+            gradients = self._sum_gradients_over_learners()
+            if factor != 1:
+                torch._foreach_div_(gradients, factor)
+            if self.policy.dtype != torch.float16 or unshard(get_total_norm(gradients)).isfinite():
+                break
+
+        summed_totals = self.process_group.all_reduce_floats([float(total) for total in totals.values()])
+        return dict(zip(totals, summed_totals, strict=True))
+
+    def _backward_my_share(
+        self, minibatch: Minibatch, scales: list[float], frozen: FrozenLogprobs, factor: float
+    ) -> dict[str, Tensor | float]:
+        """Compute `factor` times this learner's share of the gradient.
+
+        The losses stay tensors, since reading one would make the loop wait for the GPU.
+        """
         my_indices = self._my_share(minibatch)
         my_sequences = [minibatch[index] for index in my_indices]
         my_scales = [scales[index] for index in my_indices]
 
-        totals = {"loss": 0.0}
+        totals: dict[str, Tensor | float] = {"loss": 0.0}
         totals |= {sequence.loss_metric: 0.0 for sequence in minibatch if sequence.loss_metric}
         self.optimizer.zero_grad()
         for micro_batch in self.policy.forward_passes(my_sequences):
@@ -106,14 +130,39 @@ class Learner:
                 sequence_loss = my_scales[index] * self._summed_loss(sequence, logprobs, frozen)
                 sequence_losses.append(sequence_loss)
                 if sequence.loss_metric:
-                    totals[sequence.loss_metric] += sequence_loss.item()
+                    totals[sequence.loss_metric] += sequence_loss.detach()
             loss = torch.stack(sequence_losses).sum()
-            loss.backward()
-            totals["loss"] += loss.item()
+            (factor * loss).backward()
+            totals["loss"] += loss.detach()
+        return totals
 
-        self._sum_gradients_over_learners()
-        summed_totals = self.process_group.all_reduce_floats(list(totals.values()))
-        return dict(zip(totals, summed_totals, strict=True))
+    def _token_weights(self, minibatch: Minibatch, scales: list[float]) -> list[float]:
+        """For each sequence, about how much one of its log-probs counts in the loss."""
+        weights = []
+        for sequence, scale in zip(minibatch, scales, strict=True):
+            slope = 1.0 if sequence.loss == "supervised" else abs(sequence.weight) + self.settings.kl
+            weights.append(abs(scale) * slope)
+        return weights
+
+    def _within_memory(self, run_passes: Callable[[], Result]) -> Result:
+        """Run some passes of the model. If memory runs out, halve the micro-batch and begin them again."""
+        while True:
+            try:
+                return run_passes()
+            except (MemoryError, RuntimeError) as error:
+                # Sharded learners make each pass together, so one cannot go back alone.
+                can_retry = self.policy.micro_batch_tokens > 1 and not self.policy.is_sharded
+                if not (can_retry and is_out_of_memory(error)):
+                    raise
+            # Only here, past the handler, has the failed pass let go of its tensors.
+            gc.collect()
+            release_memory(self.policy.model.device)
+            self.policy.micro_batch_tokens //= 2
+
+    def _memory_metrics(self) -> dict[str, float]:
+        """The smallest of the learners' micro-batches, once any has had to be halved."""
+        smallest = -self.process_group.all_reduce_max(-self.policy.micro_batch_tokens)
+        return {"micro_batch_tokens": smallest} if smallest < self.config.micro_batch_tokens else {}
 
     def _summed_loss(self, sequence: TrainSequence, logprobs: Tensor, frozen: FrozenLogprobs) -> Tensor:
         """The sum of the losses of one sequence's trained tokens."""
@@ -126,7 +175,7 @@ class Learner:
             advantage=sequence.weight,
             logprobs=logprobs,
             old_logprobs=frozen.old[sequence],
-            engine_logprobs=logprobs.new_tensor(sequence.engine_logprobs),
+            engine_logprobs=to_device(sequence.engine_logprobs, logprobs.device, torch.float32),
             reference_logprobs=frozen.reference.get(sequence),
         )
         return token_losses.sum()
@@ -144,14 +193,14 @@ class Learner:
     def _optimizer_step(self) -> float:
         """Clip the gradient and apply it. Returns its norm before clipping."""
         max_norm = self.settings.max_grad_norm or torch.inf
-        grad_norm = unshard(torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), max_norm))
+        grad_norm = unshard(clip_grad_norm_(self.policy.parameters.values(), max_norm))
         if not grad_norm.isfinite():
-            raise RlmeError("The gradient is not finite. Lower learner.learning_rate, or the size of the rewards.")
+            raise RlmeError(f"The gradient is not finite. {OVERFLOW_ADVICE} Huge rewards can cause this too.")
         self.optimizer.step()
         self.optimizer.zero_grad()
         return grad_norm.item()
 
-    def _sum_gradients_over_learners(self) -> None:
+    def _sum_gradients_over_learners(self) -> list[Tensor]:
         gradients = []
         for parameter in self.policy.parameters.values():
             if parameter.grad is None:  # with every sequence skipped, Adam's momentum must still run
@@ -159,17 +208,19 @@ class Learner:
             gradients.append(parameter.grad)
         if not self.policy.is_sharded:  # FSDP2 sums them during the backward pass
             self.process_group.all_reduce(gradients)
+        return gradients
 
     def _drift_metrics(self, sequences: Sequence[TrainSequence], frozen: FrozenLogprobs) -> dict[str, float]:
         """How far the policy was, before this step, from the engine and from the initial model."""
         gap = kl = token_count = 0.0
-        for sequence in sequences:
-            old_logprobs = frozen.old[sequence]
-            engine_logprobs = old_logprobs.new_tensor(sequence.engine_logprobs)
-            gap += (old_logprobs - engine_logprobs).abs().sum().item()
+        if sequences:
+            old_logprobs = torch.cat([frozen.old[sequence] for sequence in sequences])
+            engine_logprobs = [logprob for sequence in sequences for logprob in sequence.engine_logprobs]
+            gap = (old_logprobs - old_logprobs.new_tensor(engine_logprobs)).abs().sum().item()
+            token_count = len(old_logprobs)
             if self.settings.kl:
-                kl += kl_estimate(old_logprobs, frozen.reference[sequence]).sum().item()
-            token_count += len(old_logprobs)
+                reference_logprobs = torch.cat([frozen.reference[sequence] for sequence in sequences])
+                kl = kl_estimate(old_logprobs, reference_logprobs).sum().item()
 
         gap, kl, token_count = self.process_group.all_reduce_floats([gap, kl, token_count])
         metrics = {"logprob_gap": gap / token_count}
@@ -237,7 +288,7 @@ class Learner:
         self.sender.engine.send_weights()
 
     def shares_prefixes(self) -> bool:
-        return self.policy.shares_prefixes
+        return self.policy.path.shares_prefixes
 
     def save_model(self, folder: str, base_name: str) -> None:
         self.policy.save(folder, base_name)

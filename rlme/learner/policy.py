@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,27 +19,30 @@ from rlme.core.tokens import TokenPair, adapter_name
 from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
-from rlme.models.devices import best_device, compute_dtype
-from rlme.models.loading import load_model
+from rlme.models.devices import compute_dtype, device_for, to_device
+from rlme.models.loading import language_modules, load_model
 from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
-from rlme.models.sharing import SharedPrefix, enable_sharing
+from rlme.models.paths import choose_path
+from rlme.models.sharing import SharedPrefix
 
 _DUMMY = TrainSequence(tokens=(0, 0), mask=(False, True), weight=0.0)
 
 
 class Policy:
-    def __init__(self, config: Config, process_group: ProcessGroup | None = None) -> None:
+    def __init__(self, config: Config, process_group: ProcessGroup | None = None, max_length: int = 1) -> None:
         self.config = config
         self.process_group = process_group or ProcessGroup(0, 1, config.cluster.timeout)
         self.dtype = compute_dtype(config.model)
         self.is_sharded = config.learner.shard and self.process_group.size > 1
+        self.micro_batch_tokens = config.micro_batch_tokens  # the learner lowers it if memory runs out
         uses_lora = config.model.lora_rank > 0
 
         # A sharded model moves to the GPUs later, in pieces.
-        device = torch.device("cpu") if self.is_sharded else best_device()
-        # Small updates vanish in bfloat16, so whatever trains is float32. PEFT makes adapters so.
-        self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device)
-        self.shares_prefixes = config.learner.share_prefixes and enable_sharing(self.model)
+        device = torch.device("cpu") if self.is_sharded else device_for(config)
+        # Small updates vanish in 16 bits, so whatever trains is float32. PEFT makes adapters so.
+        self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device, max_length)
+        self.path = choose_path(self.model, config.learner.share_prefixes)
+        _freeze_towers(self.model)
         self.peft = add_adapters(self.model, config) if uses_lora else None
         if config.learner.recompute:
             recompute_layers(self.model)
@@ -47,8 +51,8 @@ class Policy:
         # The KL term's reference. With LoRA that is the same model, with its adapters turned off.
         self._reference = self._current
         if config.learner.kl and not uses_lora:
-            initial_model = load_model(config.model, torch.float32, device).requires_grad_(False)
-            self.shares_prefixes = self.shares_prefixes and enable_sharing(initial_model)
+            initial_model = load_model(config.model, torch.float32, device, max_length).requires_grad_(False)
+            choose_path(initial_model, self.path.shares_prefixes)
             self._reference = LogprobModule(initial_model, token_logprobs)
 
     @property
@@ -97,24 +101,26 @@ class Policy:
         self, micro_batch: Sequence[TrainSequence], model: LogprobModule, prefix: SharedPrefix | None = None
     ) -> list[Tensor]:
         """One forward pass. Returns the log-probs of each sequence's trained tokens."""
-        arguments = (_as_pairs(micro_batch), self.config.rollout.temperature, self.shares_prefixes, prefix)
+        arguments = (_as_pairs(micro_batch), self.config.rollout.temperature, self.path, prefix)
         with self._autocast():
             # This calls `token_logprobs(..., *arguments)`. Without the lambda, FSDP2 would inspect every token.
             continuation_logprobs = model(lambda: arguments)
         trained_logprobs = []
         for sequence, logprobs in zip(micro_batch, continuation_logprobs, strict=True):
-            trained_logprobs.append(logprobs[sequence.trained_positions])
+            positions = sequence.trained_positions
+            is_all_trained = len(positions) == len(logprobs)
+            trained_logprobs.append(logprobs if is_all_trained else logprobs[to_device(positions, logprobs.device)])
         return trained_logprobs
 
     def _split_by_prefix(self, sequences: Sequence[TrainSequence]) -> list[PrefixSplit]:
         """Split into micro-batches. A group that needs several gets its prompt as their shared prefix."""
         # A prefix's keys and values outlive its forward pass, which FSDP2 and recomputing do not allow.
-        if self.shares_prefixes and not self.is_sharded and not self.config.learner.recompute:
-            return split_by_prompt(_as_pairs(sequences), self.config.micro_batch_tokens)
+        if self.path.shares_prefixes and not self.is_sharded and not self.config.learner.recompute:
+            return split_by_prompt(_as_pairs(sequences), self.micro_batch_tokens)
         return [PrefixSplit(prefix=(), micro_batches=self._micro_batches(sequences))]
 
     def _micro_batches(self, sequences: Sequence[TrainSequence]) -> list[list[int]]:
-        return micro_batches(_as_pairs(sequences), self.config.micro_batch_tokens, self.shares_prefixes)
+        return micro_batches(_as_pairs(sequences), self.micro_batch_tokens, self.path)
 
     def _dummy_passes_needed(self, real_passes: int) -> int:
         """Sharded learners fetch each other's weights in every pass, so all must make as many passes."""
@@ -124,7 +130,7 @@ class Policy:
 
     def _logprob_function(self) -> Callable[..., list[Tensor]]:
         for method in self.config.active_methods:
-            if readout := method.readout(self.shares_prefixes):
+            if readout := method.readout(self.path.shares_prefixes):
                 return partial(token_logprobs, readout=readout)
         return token_logprobs
 
@@ -192,6 +198,13 @@ class Policy:
         if tensors := self.gather(self.parameters):
             adapters = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
             self.peft.save_pretrained(folder, save_embedding_layers=False, state_dict=adapters)
+
+
+def _freeze_towers(model: Any) -> None:
+    """Text gives a vision tower no gradient, so it needs no optimiser state and must not decay."""
+    text_weights = {weight for module in language_modules(model) for weight in module.parameters(recurse=False)}
+    for weight in set(model.parameters()) - text_weights:
+        weight.requires_grad_(False)
 
 
 def _as_pairs(sequences: Sequence[TrainSequence]) -> list[TokenPair]:

@@ -57,7 +57,7 @@ class ProcessGroup:
 
     def all_reduce_floats(self, values: Sequence[float]) -> list[float]:
         """Return each number's sum over all ranks."""
-        totals = torch.tensor(values, dtype=torch.float64, device=best_device())
+        totals = torch.tensor(values, dtype=torch.float64, device=best_device(allow_mps=False))
         self.all_reduce([totals])
         return totals.tolist()
 

@@ -42,7 +42,7 @@ def shard(scoring: LogprobModule, learners: int) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(best_device().type, (learners,))
+    mesh = init_device_mesh(best_device(allow_mps=False).type, (learners,))
     for module in [*_transformer_layers(scoring.model), scoring]:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True)
         # Each loss is already a share of the whole batch's, so gradients are summed, not averaged.

@@ -1,19 +1,27 @@
 """Chooses the device that a worker's model lives on, and the precision that it computes in."""
 
-import torch
+from typing import Any
 
-from rlme.config.schema import ModelConfig
+import torch
+from torch import Tensor
+
+from rlme.config.schema import Config, ModelConfig
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability: Ampere. Older cards only emulate it, slowly
 
 
-def best_device() -> torch.device:
+def best_device(allow_mps: bool = True) -> torch.device:
     """An NVIDIA GPU, or else Apple's, or else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda")
-    if torch.backends.mps.is_available():
+    if allow_mps and torch.backends.mps.is_available():
         return torch.device("mps")
     return torch.device("cpu")
+
+
+def device_for(config: Config) -> torch.device:
+    """The device of a run's workers. Several learners cannot exchange gradients on Apple's GPU."""
+    return best_device(allow_mps=config.cluster.mps and config.learner.workers == 1)
 
 
 def automatic_dtype() -> str:
@@ -25,6 +33,11 @@ def automatic_dtype() -> str:
 
 def compute_dtype(config: ModelConfig) -> torch.dtype:
     return getattr(torch, automatic_dtype() if config.dtype == "auto" else config.dtype)
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy numbers to the device. Unlike `torch.tensor`, this does not wait for a GPU to finish its work."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def release_memory(device: torch.device) -> None:

@@ -1,19 +1,58 @@
 """The output layer, or head: turns the last hidden states into the log-probs of chosen tokens.
 
+Logits are float32 in every precision. In bfloat16, those near 20 would be 0.125 apart, and a judge
+would give close replies the same score.
+
 A batch's logits, [token, vocabulary], would be its largest tensor by far. So `logprobs.py` asks
 this module, which keeps only one chunk of them in memory at a time.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rlme.models.attention import soft_cap
+from rlme.models.devices import to_device
 from rlme.models.products import linear
 
 CHUNK_LOGITS = 2**25  # 128 MiB in float32
+_GPU_CHUNK_FACTOR = 4  # a GPU takes chunks that are this many times larger
 _FROZEN_CHUNK_DIVISOR = 4  # a frozen head takes chunks that are this many times smaller
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's output layer, with what the model does to its logits afterwards."""
+
+    layer: Any
+    vocabulary: int
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "Head":
+        """Read it from the model's config. `choose_path` checks that it gives the model's own logits."""
+        config = model.config.get_text_config()
+        multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
+        divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
+        softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
+        layer = model.get_output_embeddings()
+        return cls(layer, layer.out_features, multiplier / divisor, softcap)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = self.layer(states)
+        if self.scale != 1:
+            logits = logits * self.scale
+        return soft_cap(logits, self.softcap)
+
+    @property
+    def is_frozen_float32_product(self) -> bool:
+        if type(self.layer) is not torch.nn.Linear or self.scale != 1 or self.softcap:
+            return False
+        return not self.layer.weight.requires_grad and self.layer.weight.dtype == torch.float32
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -23,52 +62,47 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
     return (logits.float() / temperature).log_softmax(-1)
 
 
-def chunked_logprobs(head: Any, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def chunk_logits(on_gpu: bool) -> int:
+    """The most logits that are computed at once."""
+    return CHUNK_LOGITS * _GPU_CHUNK_FACTOR if on_gpu else CHUNK_LOGITS
+
+
+def chunked_logprobs(head: Head, states: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """Return, for each i, the log-prob of the token `targets[i]` after `states[rows[i]]`.
 
     `states` is [row, hidden]. `rows`, `targets` and the result are [target]. Several targets may
-    follow one row.
+    follow one row. `rows` and `targets` are on the CPU, so that sorting them out waits for no GPU.
     """
 
     def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
-        # Use the head's own precision. Where that is float32, autocast would round the logits and
-        # blur small differences.
-        with torch.autocast(chunk.device.type, enabled=False):
-            chunk_logprobs = log_softmax(head(chunk.to(head.weight.dtype)), temperature)
-            return chunk_logprobs[chunk_rows, chunk_targets]
+        return log_softmax(head(chunk), temperature)[chunk_rows, chunk_targets]
 
     needs_gradient = torch.is_grad_enabled() and states.requires_grad
-    is_frozen = _is_frozen_float32(head)
-    rows_per_chunk = _rows_per_chunk(head, is_frozen)
+    is_frozen = head.is_frozen_float32_product
+    rows_per_chunk = _rows_per_chunk(head, on_gpu=states.is_cuda)
     chunks = states.split(rows_per_chunk)
 
     logprobs = torch.zeros(len(rows), device=states.device)
     for index, chunk in enumerate(chunks):
         in_chunk = (rows // rows_per_chunk == index).nonzero()[:, 0]  # indices into `targets`
-        chunk_rows = rows[in_chunk] - index * rows_per_chunk
-        chunk_targets = targets[in_chunk]
+        chunk_rows = to_device(rows[in_chunk] - index * rows_per_chunk, states.device)
+        chunk_targets = to_device(targets[in_chunk], states.device)
         is_last = index == len(chunks) - 1
         if needs_gradient and is_frozen:
-            picked = _FrozenHead.apply(chunk, chunk_rows, chunk_targets, head, temperature)
+            picked = _FrozenHead.apply(chunk, chunk_rows, chunk_targets, head.layer, temperature)
         elif needs_gradient and not is_last:
             # The backward pass computes these logits again. The last chunk's are simply kept,
             # since they are the first that it needs.
-            picked = checkpoint(pick, chunk, chunk_rows, chunk_targets, use_reentrant=False)
+            picked = checkpoint(pick, chunk, chunk_rows, chunk_targets, use_reentrant=False, preserve_rng_state=False)
         else:
             picked = pick(chunk, chunk_rows, chunk_targets)
-        logprobs = logprobs.index_copy(0, in_chunk, picked)
+        logprobs = logprobs.index_copy(0, to_device(in_chunk, states.device), picked)
     return logprobs
 
 
-def _is_frozen_float32(head: Any) -> bool:
-    if type(head) is not torch.nn.Linear:
-        return False
-    return not head.weight.requires_grad and head.weight.dtype == torch.float32
-
-
-def _rows_per_chunk(head: Any, is_frozen: bool) -> int:
-    rows = CHUNK_LOGITS // head.out_features
-    if is_frozen:
+def _rows_per_chunk(head: Head, on_gpu: bool) -> int:
+    rows = chunk_logits(on_gpu) // head.vocabulary
+    if head.is_frozen_float32_product:
         rows //= _FROZEN_CHUNK_DIVISOR
     return max(1, rows)
 

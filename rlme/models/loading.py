@@ -1,14 +1,19 @@
 """Loads a transformers model for an engine, the learner or an export, and finds its parts."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    FineGrainedFP8Config,
+    Mxfp4Config,
 )
 from transformers.pytorch_utils import Conv1D
 
@@ -16,10 +21,14 @@ from rlme.config.schema import ModelConfig
 from rlme.core import UserError, Weights, first_line
 from rlme.models.architectures import load_model_config, quiet_transformers
 from rlme.models.devices import best_device
+from rlme.models.products import float32_linear
+
+# gpt-oss and Ministral 3 are published in these formats, whose kernels have no backward pass.
+_UNPACKED_FORMATS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
-def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None) -> Any:
-    """Load a causal or an encoder-decoder model, in eval mode.
+def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None, max_length: int = 1) -> Any:
+    """Load a causal or an encoder-decoder model, in eval mode, for sequences of up to `max_length` tokens.
 
     It stays in eval mode even while it trains: with dropout, the learner would score a sample
     differently from the engine that drew it.
@@ -27,13 +36,46 @@ def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | N
     quiet_transformers()
     trust_remote_code = config.trust_remote_code
     try:
-        auto_class = auto_class_for(load_model_config(config.name, trust_remote_code))
-        model = auto_class.from_pretrained(config.name, dtype=dtype, trust_remote_code=trust_remote_code)
+        model_config = load_model_config(config.name, trust_remote_code)
+        model = auto_class_for(model_config).from_pretrained(
+            config.name, dtype=dtype, trust_remote_code=trust_remote_code, **_loading_options(model_config)
+        )
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the weights of {config.name} ({first_line(error)}). Name a complete language model."
         ) from None
+    _pin_rotary_frequencies(model, max_length)
+    head = model.get_output_embeddings()
+    if head in linear_layers(model).values():
+        # See head.py. The reference is weak, so that a head that is replaced is freed at once.
+        head.forward = partial(_float32_forward, weakref.proxy(head))
     return model.to(device or best_device()).eval()
+
+
+def _loading_options(model_config: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if getattr(model_config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # transformers' default leaves the cap out
+    quantization = getattr(model_config, "quantization_config", None) or {}
+    if quantization_class := _UNPACKED_FORMATS.get(quantization.get("quant_method", "")):
+        options["quantization_config"] = quantization_class(dequantize=True)
+    return options
+
+
+def _pin_rotary_frequencies(model: Any, max_length: int) -> None:
+    """Give every sequence the frequencies of the longest, as vLLM does.
+
+    Some kinds of RoPE, such as Phi's, choose them by the longest sequence in each batch. A reply's
+    log-probs would then depend on its batch.
+    """
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
+            module(torch.zeros(1), torch.tensor([[max_length - 1]]))
+            module.rope_type = "default"  # which leaves the frequencies as they are
+
+
+def _float32_forward(layer: Any, inputs: Tensor) -> Tensor:
+    return float32_linear(inputs, layer.weight, layer.bias)
 
 
 def empty_model(model_config: Any, trust_remote_code: bool = False) -> Any:
@@ -59,6 +101,28 @@ def linear_layers(model: Any) -> dict[str, Any]:
         if type(module) in (torch.nn.Linear, Conv1D):
             layers[name] = module
     return layers
+
+
+def language_model(model: Any) -> Any:
+    """Find the part of a causal model that turns tokens into hidden states."""
+    return model.get_decoder() if _has_towers(model) else model.base_model
+
+
+def language_modules(model: Any) -> set[torch.nn.Module]:
+    """Find the modules that text passes through: all but those of a vision or an audio tower."""
+    if not _has_towers(model):
+        return set(model.modules())
+    return {*language_model(model).modules(), model.get_output_embeddings()}
+
+
+def _has_towers(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """Find the layers that LoRA adapts, by name: the language model's linear layers, but for the head."""
+    modules = language_modules(model) - {model.get_output_embeddings()}
+    return {name: layer for name, layer in linear_layers(model).items() if layer in modules}
 
 
 def merge_trained_weights(model: Any, weights: Weights) -> None:

@@ -3,11 +3,11 @@
 The learner trains on them, and the transformers engine scores a judge's verdicts with them. Both
 first split their pairs into micro-batches, and then call `token_logprobs` for each:
 
-    for batch in micro_batches(pairs, budget, shared):
-        logprobs = token_logprobs(model, [pairs[index] for index in batch], temperature, shared)
+    for batch in micro_batches(pairs, budget, path):
+        logprobs = token_logprobs(model, [pairs[index] for index in batch], temperature, path)
 
-`shared` is what `enable_sharing` said of the model. If it is true, a micro-batch runs as one prefix
-tree. If not, each sequence takes the model's own forward pass: the plain path.
+`path` is what `choose_path` said of the model. If it shares prefixes, a micro-batch runs as one
+prefix tree. If not, each sequence takes a row of the model's own forward pass: the plain path.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +17,16 @@ import torch
 from torch import Tensor
 
 from rlme.core import Tokens
+from rlme.core.batching import padded_batches
 from rlme.core.tokens import TokenPair
-from rlme.models.head import chunked_logprobs, log_softmax
+from rlme.models.devices import to_device
+from rlme.models.head import Head, chunked_logprobs
+from rlme.models.loading import language_model
+from rlme.models.paths import ForwardPath
 from rlme.models.sharing import SharedPrefix, run_tree
 from rlme.models.tree import build_tree, split_by_budget
 
-# Turns hidden states, [1, node, hidden], into the log-probs of the targets, [target].
+# Turns hidden states, [row, node, hidden], into the log-probs of the targets, [target].
 LogprobsFromStates = Callable[[Tensor], Tensor]
 
 # Decides which hidden states the targets' log-probs come from. It is given the model's output, a
@@ -37,16 +41,22 @@ class PrefixSplit(NamedTuple):
     micro_batches: list[list[int]]  # indices of pairs
 
 
-def micro_batches(pairs: Sequence[TokenPair], budget: int, shared: bool) -> list[list[int]]:
+def micro_batches(pairs: Sequence[TokenPair], budget: int, path: ForwardPath) -> list[list[int]]:
     """Split the pairs' indices into batches of one forward pass each, of about `budget` tokens."""
-    if shared:
+    if path.shares_prefixes:
         return split_by_budget([_input_tokens(pair) for pair in pairs], budget)
 
-    # The plain path runs one sequence at a time, so only pairs with equal inputs go together.
+    # Pairs with equal inputs, such as a judge's yes and no, take one row.
     indices_by_input: dict[Tokens, list[int]] = {}
     for index, pair in enumerate(pairs):
         indices_by_input.setdefault(_input_tokens(pair), []).append(index)
-    return list(indices_by_input.values())
+    indices_by_row = list(indices_by_input.values())
+    lengths = [len(tokens) for tokens in indices_by_input]
+
+    batches = []
+    for rows in padded_batches(lengths, lengths, budget):
+        batches.append([index for row in rows for index in indices_by_row[row]])
+    return batches
 
 
 def split_by_prompt(pairs: Sequence[TokenPair], budget: int) -> list[PrefixSplit]:
@@ -101,7 +111,7 @@ def token_logprobs(
     model: Any,
     pairs: Sequence[TokenPair],
     temperature: float,
-    shared: bool,
+    path: ForwardPath,
     prefix: SharedPrefix | None = None,
     readout: Readout = _read_last_states,
 ) -> list[Tensor]:
@@ -111,9 +121,32 @@ def token_logprobs(
     """
     if prefix:
         pairs = [(prompt[prefix.length :], continuation) for prompt, continuation in pairs]
-    if shared:
-        return _tree_logprobs(model, pairs, temperature, prefix, readout)
-    return _plain_logprobs(model, pairs, temperature)
+    inputs = [_input_tokens(pair) for pair in pairs]
+    if path.shares_prefixes:
+        tree = build_tree(inputs)
+        output, nodes_by_input = run_tree(model, tree, prefix), tree.paths
+    else:
+        output, nodes_by_input = _run_rows(model, inputs, path)
+
+    targets: list[int] = []
+    nodes: list[int] = []  # the node before each target, whose hidden state predicts it
+    for (prompt, continuation), tokens in zip(pairs, inputs, strict=True):
+        targets += continuation
+        nodes += nodes_by_input[tokens][len(prompt) - 1 :]
+    # A node that predicts several targets goes through the head once.
+    unique_nodes, rows = torch.tensor(nodes).unique(return_inverse=True)
+
+    def logprobs_from(states: Tensor) -> Tensor:
+        predicting_states = states.flatten(0, 1)[to_device(unique_nodes, states.device)]
+        head = Head.of(model) if path.has_separate_head else Head(torch.nn.Identity(), states.shape[-1])
+        return chunked_logprobs(head, predicting_states, rows, torch.tensor(targets), temperature)
+
+    if path.has_separate_head:
+        logprobs = readout(output, logprobs_from, nodes)  # [target]
+    else:
+        logprobs = logprobs_from(output.logits)
+    lengths = [len(continuation) for _, continuation in pairs]
+    return list(logprobs.split(lengths))
 
 
 def _input_tokens(pair: TokenPair) -> Tokens:
@@ -122,40 +155,18 @@ def _input_tokens(pair: TokenPair) -> Tokens:
     return (prompt + continuation)[:-1]
 
 
-def _tree_logprobs(
-    model: Any, pairs: Sequence[TokenPair], temperature: float, prefix: SharedPrefix | None, readout: Readout
-) -> list[Tensor]:
-    """Run all the pairs as one prefix tree."""
-    inputs = [_input_tokens(pair) for pair in pairs]
-    tree = build_tree(inputs)
+def _run_rows(model: Any, inputs: list[Tokens], path: ForwardPath) -> tuple[Any, dict[Tokens, list[int]]]:
+    """Run the model's own forward pass, with a row for each distinct input.
 
-    target_tokens: list[int] = []
-    nodes: list[int] = []  # the node before each target, whose hidden state predicts it
-    for (prompt, continuation), sequence in zip(pairs, inputs, strict=True):
-        target_tokens += continuation
-        nodes += tree.paths[sequence][len(prompt) - 1 :]
-    targets = torch.tensor(target_tokens, device=model.device)
-    # A node that predicts several targets goes through the head once.
-    unique_nodes, rows = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
+    Returns its output and each input's nodes, which are counted along the rows, one after another.
+    The padding is on the right, where no token of a causal model can see it.
+    """
+    width = max(map(len, inputs))
+    padded_rows = []
+    nodes_by_input = {}
+    for row, tokens in enumerate(dict.fromkeys(inputs)):
+        padded_rows.append(tokens + (0,) * (width - len(tokens)))
+        nodes_by_input[tokens] = list(range(row * width, row * width + len(tokens)))
 
-    def logprobs_from(states: Tensor) -> Tensor:
-        head = model.get_output_embeddings()
-        return chunked_logprobs(head, states[0, unique_nodes], rows, targets, temperature)
-
-    logprobs = readout(run_tree(model, tree, prefix), logprobs_from, nodes)  # [target]
-    lengths = [len(continuation) for _, continuation in pairs]
-    return list(logprobs.split(lengths))
-
-
-def _plain_logprobs(model: Any, pairs: Sequence[TokenPair], temperature: float) -> list[Tensor]:
-    """Run the model's own forward pass on the one input that all these pairs have in common."""
-    longest = max(len(continuation) for _, continuation in pairs)
-    input_ids = torch.tensor([_input_tokens(pairs[0])], device=model.device)
-    output = model(input_ids=input_ids, use_cache=False, logits_to_keep=longest)
-    logprobs = log_softmax(output.logits[0, -longest:], temperature)  # [longest, vocabulary]
-
-    picked = []
-    for _, continuation in pairs:
-        rows = list(range(longest - len(continuation), longest))
-        picked.append(logprobs[rows, list(continuation)])
-    return picked
+    module = language_model(model) if path.has_separate_head else model
+    return module(input_ids=to_device(padded_rows, model.device), use_cache=False), nodes_by_input

@@ -14,6 +14,7 @@ Nodes are in depth-first order, so node j is visible to node i exactly when j <=
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,9 +23,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlme.core import Tokens
+from rlme.models.attention import AttentionOptions, unfused_attention
+from rlme.models.devices import to_device
 
 # In nodes. A GPU would rather waste arithmetic than launch more kernels.
-_SMALLEST_BLOCK = {"cpu": 64, "cuda": 512}
+_SMALLEST_CPU_BLOCK = 64
+_SMALLEST_GPU_BLOCK = 512
 # cuDNN's kernel is left out: it plans anew for each shape, and hardly two blocks have the same.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -106,51 +110,59 @@ class TreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device, prefix_length: int = 0) -> None:
         # Nodes are numbered as the keys are: the prefix comes first, as ancestors of all the rest.
         key_count = prefix_length + len(tree.ends)
-        prefix_ends = [key_count] * prefix_length
-        tree_ends = [prefix_length + end for end in tree.ends]
-        ends = torch.tensor(prefix_ends + tree_ends, device=device)
+        ends = torch.tensor([key_count] * prefix_length + [prefix_length + end for end in tree.ends])
+        depths = [*range(prefix_length), *(prefix_length + depth for depth in tree.depths)]
+        smallest_block = _SMALLEST_CPU_BLOCK if device.type == "cpu" else _SMALLEST_GPU_BLOCK
 
+        # The blocks are found on the CPU, since on a GPU each would wait for the one before.
         self.query_counts: list[int] = []  # of each block
-        self.key_counts: list[int] = []  # of each block
-        self.masks: list[Tensor] = []  # of each block, [query, key]
         keys_by_block = []
         start = prefix_length
         while start < key_count:
             # A block as long as its ancestry keeps the copies of keys within twice the row.
-            ancestor_count = prefix_length + tree.depths[start - prefix_length]
-            block_size = max(_SMALLEST_BLOCK[device.type], ancestor_count)
-            stop = min(key_count, start + block_size)
-
-            queries = torch.arange(start, stop, device=device)
+            stop = min(key_count, start + max(smallest_block, depths[start]))
             ancestors = (ends[:start] > start).nonzero()[:, 0]
-            keys = torch.cat([ancestors, queries])
-            is_visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-
-            self.masks.append(torch.where(is_visible, 0.0, -torch.inf))
+            keys_by_block.append(torch.cat([ancestors, torch.arange(start, stop)]))
             self.query_counts.append(stop - start)
-            self.key_counts.append(len(keys))
-            keys_by_block.append(keys)
             start = stop
-        self.key_nodes = torch.cat(keys_by_block)
 
-    def __call__(self, _layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        self.key_counts = [len(keys) for keys in keys_by_block]
+        self.key_nodes = to_device(torch.cat(keys_by_block), device)
+        self.ends = to_device(ends, device)
+        self.depths = to_device(depths, device)
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        """Each block's mask, [query, key]: 0 where the query sees the key, and otherwise minus infinity."""
+        if (window, dtype) not in self._masks:
+            masks = []
+            for keys, query_count in zip(self.key_nodes.split(self.key_counts), self.query_counts, strict=True):
+                queries = keys[-query_count:, None]
+                is_visible = (keys <= queries) & (queries < self.ends[keys])
+                if window:
+                    is_visible &= self.depths[keys] > self.depths[queries] - window
+                masks.append(torch.where(is_visible, 0.0, -torch.inf).to(dtype))
+            self._masks[window, dtype] = masks
+        return self._masks[window, dtype]
+
+    def __call__(self, _layer: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Take queries, keys and values as [1, head, node, dim]. Return [1, node, head, dim]."""
-        if self.masks[0].dtype != value.dtype:
-            self.masks = [mask.to(value.dtype) for mask in self.masks]
-        if query.is_cuda:
-            # The fused kernel that takes a mask does not take grouped-query heads.
+        # Of the kernels that take a mask, only the CPU's fused one takes grouped-query heads.
+        groups_heads = query.is_cpu and options.has_fused_kernel
+        if not groups_heads:
             key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
             value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+        if options.has_fused_kernel:
+            attend = partial(scaled_dot_product_attention, scale=options.scale, enable_gqa=groups_heads)
+        else:
+            attend = partial(unfused_attention, options=options)
 
         # One gather and one split: slicing for each block would make a row-sized gradient for each.
         key_blocks = key.index_select(2, self.key_nodes).split(self.key_counts, 2)
         value_blocks = value.index_select(2, self.key_nodes).split(self.key_counts, 2)
         query_blocks = query.split(self.query_counts, 2)
-        blocks = zip(query_blocks, key_blocks, value_blocks, self.masks, strict=True)
+        masks = self.masks(options.window, value.dtype)
 
-        outputs = []
         with sdpa_kernel(_KERNELS):
-            for block in blocks:
-                output = scaled_dot_product_attention(*block, scale=scale, enable_gqa=query.is_cpu)
-                outputs.append(output)
+            outputs = [attend(*block) for block in zip(query_blocks, key_blocks, value_blocks, masks, strict=True)]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)

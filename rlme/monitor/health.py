@@ -11,6 +11,7 @@ from typing import Any
 
 from rlme.config import Config
 from rlme.core import RlmeError, UserError
+from rlme.core.errors import OVERFLOW_ADVICE
 from rlme.scoring.weighted import WeightedRewards
 
 _WINDOW = 3  # steps that a fault must last
@@ -28,6 +29,12 @@ class Health:
 
     def check(self, metrics: Mapping[str, Any]) -> None:
         self._check_logprob_gap(metrics)
+        if tokens := metrics.get("micro_batch_tokens"):
+            self._warn_once(
+                f"memory {tokens}",
+                f"The update ran out of memory, and goes on with micro-batches of {tokens} tokens. "
+                f"To begin there next time, --set learner.micro_batch_tokens={tokens}.",
+            )
         self._recent.append(metrics)
         self._check_reward_failures(metrics)
         if self._is_window_full:
@@ -45,7 +52,7 @@ class Health:
         if metrics["staleness"]:
             limit = max(limit, _GAP_OF_ONE_UPDATE)
         if math.isnan(gap):
-            raise RlmeError(f"At step {step} the model's log-probs are not numbers. Lower learner.learning_rate.")
+            raise RlmeError(f"At step {step} the model's log-probs are not numbers. {OVERFLOW_ADVICE}")
         if gap > limit:
             raise RlmeError(
                 f"At step {step} the engine's log-probs differ from the learner's by {gap:.3g} a token, "
