@@ -5,6 +5,7 @@ and its adapter as one operation.
 """
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,8 +34,7 @@ def add_adapters(model: Any, config: Config) -> Any:
                 "Train all its weights, with --set model.lora_rank=0."
             ) from None
 
-    # PEFT also adapts the fused experts of some models, which no engine would serve. Frozen at
-    # zero, those adapters do nothing.
+    # Whatever else PEFT has adapted is frozen at zero, where it does nothing.
     for name, weight in model.named_parameters():
         layer_name = name.partition(".lora_")[0]
         if layer_name not in layers:
@@ -47,13 +47,14 @@ def add_adapters(model: Any, config: Config) -> Any:
 
 
 def _target_names(model: Any, layers: dict[str, Any]) -> list[str]:
-    """Name the layers to PEFT: by their last part, such as `q_proj`, unless other modules end so too."""
-    other_endings = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in layers}
-    names = set()
-    for name in layers:
-        ending = name.rpartition(".")[2]
-        names.add(name if ending in other_endings else ending)
-    return sorted(names)
+    """Name the layers to PEFT: by their endings, such as `q_proj`, unless other parts end so too.
+
+    PEFT would adapt those as well: a vision tower's layers, or fused experts, which no engine serves.
+    """
+    endings = {name.rpartition(".")[2] for name in layers}
+    other_names = [name for name, _ in chain(model.named_modules(), model.named_parameters()) if name not in layers]
+    is_ambiguous = any(name.rpartition(".")[2] in endings for name in other_names)
+    return sorted(layers if is_ambiguous else endings)
 
 
 def _lora_config(layers: dict[str, Any], target_names: list[str], config: Config) -> LoraConfig:

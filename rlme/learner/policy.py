@@ -42,6 +42,7 @@ class Policy:
         # Small updates vanish in 16 bits, so whatever trains is float32. PEFT makes adapters so.
         self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device, max_length)
         self.path = choose_path(self.model, config.learner.share_prefixes)
+        _round_embeddings(self.model, self.dtype)
         _freeze_towers(self.model)
         self.peft = add_adapters(self.model, config) if uses_lora else None
         if config.learner.recompute:
@@ -53,6 +54,7 @@ class Policy:
         if config.learner.kl and not uses_lora:
             initial_model = load_model(config.model, torch.float32, device, max_length).requires_grad_(False)
             choose_path(initial_model, self.path.shares_prefixes)
+            _round_embeddings(initial_model, self.dtype)
             self._reference = LogprobModule(initial_model, token_logprobs)
 
     @property
@@ -198,6 +200,14 @@ class Policy:
         if tensors := self.gather(self.parameters):
             adapters = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
             self.peft.save_pretrained(folder, save_embedding_layers=False, state_dict=adapters)
+
+
+def _round_embeddings(model: Any, dtype: torch.dtype) -> None:
+    """Have a model with float32 weights pass its hidden states on in `dtype`, as the engine does.
+
+    Autocast alone would leave RoPE in float32. With keys as large as Qwen2's, that widens the gap.
+    """
+    model.get_input_embeddings().register_forward_hook(lambda _layer, _ids, embeddings: embeddings.to(dtype))
 
 
 def _freeze_towers(model: Any) -> None:

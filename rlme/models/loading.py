@@ -44,6 +44,9 @@ def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | N
         raise UserError(
             f"Cannot load the weights of {config.name} ({first_line(error)}). Name a complete language model."
         ) from None
+    for weight in model.parameters():
+        if weight.dtype == torch.bfloat16:  # MXFP4 unpacks to this, whatever was asked for
+            weight.data = weight.data.to(dtype)
     _pin_rotary_frequencies(model, max_length)
     head = model.get_output_embeddings()
     if head in linear_layers(model).values():

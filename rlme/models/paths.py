@@ -19,6 +19,7 @@ from rlme.models.tree import TreeAttention, build_tree
 _PROBE = (3, 4, 8, 9, 5)
 _PROBE_SIBLING = (3, 4, 5, 6, 7)  # the probe branches off it in the tree
 _PROBE_PADDING = 16  # tokens
+_PROBE_STEPS = 3  # of decoding, since the fault may be in the cache
 _FLOAT32_TOLERANCE = 1e-4
 _LOW_PRECISION_TOLERANCE = 5e-2
 
@@ -37,12 +38,19 @@ def choose_path(model: Any, share_prefixes: bool) -> ForwardPath:
         return ForwardPath(shares_prefixes=False, has_separate_head=False)
 
     probe = torch.tensor([_PROBE], device=model.device)
-    expected = model(input_ids=probe, use_cache=False).logits[0]
+    head_inputs: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
+        expected = model(input_ids=probe, use_cache=False).logits[0]
+
+    def logits_by_head() -> Tensor:
+        return Head.of(model)(head_inputs[0][0])
 
     def logits_by_parts() -> Tensor:
         return Head.of(model)(language_model(model)(input_ids=probe, use_cache=False).last_hidden_state[0])
 
-    if not _gives(logits_by_parts, expected, _FLOAT32_TOLERANCE):  # the same arithmetic, in any precision
+    # The first repeats the model's own arithmetic, so in any precision it must agree closely.
+    is_known_head = _gives(logits_by_head, expected, _FLOAT32_TOLERANCE)
+    if not (is_known_head and _gives(logits_by_parts, expected, _tolerance(model))):
         return ForwardPath(shares_prefixes=False, has_separate_head=False)
     shares_prefixes = share_prefixes and config_allows_sharing(model.config) and _enable_sharing(model, expected)
     return ForwardPath(shares_prefixes, has_separate_head=True)
@@ -58,13 +66,19 @@ def config_allows_sharing(config: Any) -> bool:
 def ignores_left_padding(model: Any) -> bool:
     """Say whether `generate` gives a padded prompt its own logits. Some recurrent models read the padding."""
 
-    def next_logits(padding: int) -> Tensor:
-        input_ids = torch.tensor([(0,) * padding + _PROBE], device=model.device)
-        mask = torch.tensor([[0] * padding + [1] * len(_PROBE)], device=model.device)
-        options = {"max_new_tokens": 1, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
-        return model.generate(input_ids, attention_mask=mask, **options).logits[0]
+    def logits_of_a_few_steps(padding: int) -> Tensor:
+        output = model.generate(
+            torch.tensor([(0,) * padding + _PROBE], device=model.device),
+            attention_mask=torch.tensor([[0] * padding + [1] * len(_PROBE)], device=model.device),
+            prefix_allowed_tokens_fn=lambda *_: [_PROBE[0]],  # so that both runs go on alike
+            max_new_tokens=_PROBE_STEPS,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits)
 
-    return _gives(lambda: next_logits(_PROBE_PADDING), next_logits(0), _tolerance(model))
+    return _gives(lambda: logits_of_a_few_steps(_PROBE_PADDING), logits_of_a_few_steps(0), _tolerance(model))
 
 
 def _enable_sharing(model: Any, expected_logits: Tensor) -> bool:

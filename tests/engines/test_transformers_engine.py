@@ -77,7 +77,7 @@ def test_a_diverged_model_stops_the_run_with_advice_on_the_learning_rate(train):
 def test_the_inverse_cdf_by_blocks_equals_the_one_over_the_whole_vocabulary(size):
     generator = torch.Generator().manual_seed(size)
     probabilities = (6 * torch.randn(3, size, generator=generator)).softmax(-1)
-    rows = [0, 1, 2] * 100
+    rows = torch.tensor([0, 1, 2] * 100)
     quantiles = torch.rand(300, 1, dtype=torch.float64, generator=generator)
     cumulative = probabilities.double().cumsum(-1)[rows]
     expected = torch.searchsorted(cumulative, quantiles * cumulative[:, -1:], right=True)[:, 0]

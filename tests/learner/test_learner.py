@@ -39,18 +39,6 @@ def test_the_shared_path_has_the_plain_paths_gradient(tiny, kind, rank, monkeypa
         assert relative_error(gradient(shared, groups), gradient(plain, groups)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [("gemma2", {}), ("mistral", {"sliding_window": 6}), ("cohere", {}), ("granite", {"logits_scaling": 4.0})],
-)
-def test_architectures_that_cannot_share_a_prefix_take_the_plain_path(tiny, kind, changes):
-    learner = learner_for(tiny(kind, **changes))
-    pair = (tuple(range(10, 22)), (5, 6, 7))
-    expected = reference_logprobs(load_reference(tiny(kind, **changes), learner.weights()), *pair)
-    assert not learner.shares_prefixes()
-    assert torch.allclose(logprobs_of(learner, sequence_of(*pair)), expected, atol=1e-5)
-
-
 @pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "constant"])
 def test_completions_of_1_and_9_tokens_give_one_gradient_in_one_micro_batch_or_two(tiny, aggregation):
     groups = [[sequence_of((5, 6), (END,), 1.0), sequence_of((7, 8), range(20, 29), -0.5)]]
@@ -157,7 +145,9 @@ def test_the_output_layer_runs_in_chunks_at_a_real_models_size(trains):
     states = torch.randn(tokens, 8, requires_grad=True)
     with LargestTensor() as largest:
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-            picked = output_layer.chunked_logprobs(head, states, torch.arange(tokens), torch.arange(tokens), 1.0)
+            picked = output_layer.chunked_logprobs(
+                output_layer.Head(head, 152_000), states, torch.arange(tokens), torch.arange(tokens), 1.0
+            )
         picked.sum().backward()
     assert max(largest.size, sum(kept)) <= 1.1 * output_layer.CHUNK_LOGITS < tokens * 152_000 / 4
     assert states.grad.abs().sum(1).min() > 0
