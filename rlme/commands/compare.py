@@ -11,6 +11,7 @@ from typing import Literal
 from rlme.commands.train import train_from_flags
 from rlme.config import Config, Flags, general_config, resolve, to_toml
 from rlme.config.changes import changeable
+from rlme.config.dates import today
 from rlme.config.schema import LATEST_RULES
 from rlme.core import UserError
 from rlme.planning.checks import refuse_unused_judge
@@ -52,7 +53,9 @@ def _plan_trials(
     recipes: Sequence[str], flags: Flags, seed_count: int, out: Path, display: Display, dry_run: bool
 ) -> list[Trial]:
     """Check every recipe and every folder before the first run starts."""
-    flags = _with_rules_of_earlier_runs(flags, out)
+    earlier_configs = _earlier_configs(out)
+    flags = _with_rules_of_earlier_runs(flags, earlier_configs)
+    first_day = min([config.prompt.date for config in earlier_configs if config.prompt.date], default=today())
     recipe_flags = [replace(flags, recipe=recipe, is_shared=True) for recipe in recipes]
     names = [one_recipe.recipe_name for one_recipe in recipe_flags]
     for name in names:
@@ -67,7 +70,7 @@ def _plan_trials(
         with make_plan(config, one_recipe, PythonObjects(), display, dry_run=dry_run) as plan:
             contexts.append(plan.rewards.context)
             for seed in seeds:
-                trials_by_seed[seed].append(_plan_trial(one_recipe, plan, seed, out))
+                trials_by_seed[seed].append(_plan_trial(one_recipe, plan, seed, first_day, out))
     # --judge and --question need only be of use to one of the recipes.
     with_judge = [context for context in contexts if "judge" in context.used_sections]
     refuse_unused_judge(flags, (with_judge or contexts)[0])
@@ -78,21 +81,30 @@ def _plan_trials(
     return trials
 
 
-def _with_rules_of_earlier_runs(flags: Flags, out: Path) -> Flags:
-    """A comparison goes on reading its data as its first runs did, unless a flag says otherwise."""
+def _earlier_configs(out: Path) -> list[Config]:
+    """The settings of the runs that are in the comparison's folder already."""
+    configs = []
     for info_file in sorted(out.glob("*-seed*/run.json")):
         with suppress(UserError):  # a damaged run is refused later, if it is one of this comparison
-            rules = general_config(RunFolder(info_file.parent).config).data.rules
-            if rules != LATEST_RULES:
-                return replace(flags, values={"data.rules": rules, **flags.values})
+            configs.append(general_config(RunFolder(info_file.parent).config))
+    return configs
+
+
+def _with_rules_of_earlier_runs(flags: Flags, earlier_configs: Sequence[Config]) -> Flags:
+    """A comparison goes on reading its data as its first runs did, unless a flag says otherwise."""
+    for config in earlier_configs:
+        if config.data.rules != LATEST_RULES:
+            return replace(flags, values={"data.rules": config.data.rules, **flags.values})
     return flags
 
 
-def _plan_trial(flags: Flags, plan: Plan, seed: int, out: Path) -> Trial:
+def _plan_trial(flags: Flags, plan: Plan, seed: int, first_day: str, out: Path) -> Trial:
     folder = out / f"{flags.recipe_name}-seed{seed}"
     if not (folder / "run.json").exists():
         check_new_folder(folder)
-        return Trial(folder, replace(flags, assignments=[*flags.assignments, f"seed={seed}"]), "train")
+        date = plan.config.prompt.date or first_day  # so that every run has the same prompts
+        assignments = [*flags.assignments, f"seed={seed}", f"prompt.date={date}"]
+        return Trial(folder, replace(flags, assignments=assignments), "train")
 
     run = RunFolder(folder)
     config = general_config(tomllib.loads(to_toml(plan.config)))  # as a run would have saved it

@@ -19,7 +19,7 @@ def export(folder: Path, out: Path, *, best: bool, trust_remote_code: bool) -> N
     saved = _choose_weights(folder, best)
     check_new_folder(out)
     write_whole_model(saved, out, trust_remote_code)
-    if saved.config.prompt != PromptConfig():
+    if saved.config.prompt.changed({"date": ""}) != PromptConfig():
         command = f"rlme data FILE --recipe {saved.run.path}/config.toml"
         print(f"It was trained on prompts of a form of its own. See them with: {command}", file=sys.stderr)
 

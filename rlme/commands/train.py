@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlme.config import Flags, resolve, to_toml
+from rlme.config.dates import with_date
 from rlme.core import UserError
 from rlme.core.names import FROM_PYTHON, short_name
 from rlme.data.readers import Source
@@ -119,7 +120,7 @@ def train_from_flags(
 
 
 def _start(flags: Flags, objects: PythonObjects, out: str | Path | None, dry_run: bool, display: Display) -> Run | None:
-    config = resolve(flags)
+    config = with_date(resolve(flags))
     name = flags.recipe_name or "+".join(map(short_name, config.reward))
     path = Path(out).expanduser() if out else default_folder(name)
     check_new_folder(path)
@@ -139,7 +140,7 @@ def _start(flags: Flags, objects: PythonObjects, out: str | Path | None, dry_run
 
 
 def _resume(run: Run, flags: Flags, objects: PythonObjects, dry_run: bool, display: Display) -> Run | None:
-    config = resolve(flags, saved_settings(run))
+    config = with_date(resolve(flags, saved_settings(run)))  # an earlier release's run gets its date now
     check_same_settings(run, config)
     if dry_run:  # it makes no plan: looking at a run must not run the code that it names
         display.say(to_toml(config))

@@ -3,6 +3,7 @@
 docs/settings.md is written from this file. A method's own section is added by its plugin.
 """
 
+import datetime
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
@@ -105,6 +106,15 @@ class PromptConfig(Section):
     date: str = Field(
         "", description="The day, as 2026-01-31, for chat templates that print one. Empty is the run's first day."
     )
+
+    @field_validator("date", mode="before")
+    @classmethod
+    def _day_to_text(cls, value: Any) -> str:
+        """TOML reads a bare 2026-01-31 as a date, and a quoted one as text."""
+        try:
+            return "" if value == "" else datetime.date.fromisoformat(str(value)).isoformat()
+        except ValueError:
+            raise ValueError("it should be a day, such as 2026-01-31") from None
 
 
 class RolloutConfig(Section):

@@ -107,7 +107,9 @@ class Prompts(Sequence[Prompt]):
             return messages[-1].content
         if self._uses_chat_template:
             keep_default_system = settings.system == "default"
-            return self.tokenizer.chat(messages, default_system=keep_default_system, thinking=settings.thinking)
+            return self.tokenizer.chat(
+                messages, default_system=keep_default_system, thinking=settings.thinking, date=settings.date
+            )
         plain_text = "\n\n".join(message.content for message in messages)
         return self.tokenizer.escape_control_tokens(plain_text) + "\n"
 

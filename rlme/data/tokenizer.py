@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rlme.answers.reasoning import REASONING_TAG
+from rlme.config import dates
 from rlme.core import Message, Tokens, UserError, first_line
 from rlme.models.architectures import Architecture, architecture_of, load_model_config, quiet_transformers
 
@@ -19,6 +21,7 @@ _DEFAULT_CONTEXT_LENGTH = 2048
 _MATCHES_NOTHING = "(?!)"
 _DUMMY_REPLY = "DUMMYREPLY"
 _DUMMY_QUESTION = "DUMMYQUESTION"
+_DUMMY_DATE = "2026-01-31"
 
 
 class Tokenizer:
@@ -106,14 +109,18 @@ class Tokenizer:
                 return match[0]
         return ""
 
-    def chat(self, messages: Sequence[Message], *, default_system: bool = True, thinking: bool = False) -> str:
+    def chat(
+        self, messages: Sequence[Message], *, default_system: bool = True, thinking: bool = False, date: str = ""
+    ) -> str:
         """The conversation in the model's chat template, up to where the reply begins.
 
         With `default_system=False`, a system turn that the template adds by itself is left out.
+        `date` is the day that the template is told, by default today.
         """
+        date = date or dates.today()
         messages = [Message(role, self.escape_control_tokens(content)) for role, content in messages]
         try:
-            text = self._apply_template(messages, thinking)
+            text = self._apply_template(messages, thinking, date)
         except TemplateError as error:
             raise UserError(
                 f"The chat template of {self.name} refuses this conversation ({error}). "
@@ -121,7 +128,7 @@ class Tokenizer:
             ) from None
         if default_system or messages[0].role == "system":
             return text
-        return self._without_default_system(text, messages, thinking)
+        return self._without_default_system(text, messages, thinking, date)
 
     def escape_control_tokens(self, text: str) -> str:
         """Put a space into each control token, so that anyone's text stays text: `< |im_end|>`."""
@@ -183,20 +190,23 @@ class Tokenizer:
         patterns = [re.escape(token) for token in sorted(self._control_tokens) if len(token) > 1]
         return re.compile("|".join(patterns) or _MATCHES_NOTHING)
 
-    def _apply_template(self, messages: Sequence[Message], thinking: bool, reply_follows: bool = True) -> str:
+    def _apply_template(
+        self, messages: Sequence[Message], thinking: bool, date: str = _DUMMY_DATE, reply_follows: bool = True
+    ) -> str:
         return self.hf_tokenizer.apply_chat_template(
             [message._asdict() for message in messages],
             tokenize=False,
             add_generation_prompt=reply_follows,
             enable_thinking=thinking,
+            strftime_now=datetime.fromisoformat(date).strftime,  # the template's clock, stopped at midnight
         )
 
-    def _without_default_system(self, text: str, messages: Sequence[Message], thinking: bool) -> str:
+    def _without_default_system(self, text: str, messages: Sequence[Message], thinking: bool, date: str) -> str:
         """Cut off the template's own system turn. Rendering a dummy one shows where it would end."""
         dummy = Message("system", "-")
         try:
-            dummy_alone = self._apply_template([dummy], thinking, reply_follows=False)
-            with_dummy = self._apply_template([dummy, *messages], thinking)
+            dummy_alone = self._apply_template([dummy], thinking, date, reply_follows=False)
+            with_dummy = self._apply_template([dummy, *messages], thinking, date)
         except TemplateError:  # the template takes no system turn
             return text
 

@@ -42,7 +42,7 @@ def check_same_settings(run: RunFolder, config: Config, *, allow_old_defaults: b
 
     def is_allowed(key: str, before: Any, now: Any) -> bool:
         is_old_default = is_from_first_release and _is_changed_default(key, before, now)
-        return _is_left_to_the_audit(key, before, now) or is_old_default
+        return _is_left_to_the_audit(key, before, now) or _is_open_date(key, before, now) or is_old_default
 
     changes = _describe_changes(general_config(run.config), config, is_allowed)
     if changes:
@@ -135,7 +135,7 @@ def _check_config_is_unedited(run: RunFolder) -> None:
 
     def is_allowed(key: str, before: Any, now: Any) -> bool:
         # The audit's choices reach config.toml first, and the run may die before they reach the copy.
-        return _is_left_to_the_audit(key, now, before)
+        return _is_left_to_the_audit(key, now, before) or _is_open_date(key, before, now)
 
     changes = _describe_changes(written, general_config(run.config), is_allowed)
     if changes:
@@ -162,6 +162,11 @@ def _is_left_to_the_audit(key: str, before: Any, now: Any) -> bool:
     """A judge's `auto` agrees with whatever was measured. A cap that is off (1) agrees with none."""
     is_measurable = key.startswith("rewards.") and key.rpartition(".")[2] in UNMEASURED
     return is_measurable and (now == "auto" or (before is None and now == 1))
+
+
+def _is_open_date(key: str, before: Any, now: Any) -> bool:
+    """Settings that name no day agree with any."""
+    return key == "prompt.date" and "" in (before, now)
 
 
 def _is_changed_default(key: str, before: Any, now: Any) -> bool:

@@ -151,7 +151,7 @@ def _experiment_of(logs: Logs) -> _Experiment:
     saved = logs.config
     with suppress(UserError):  # fill in the settings that are newer than the run
         saved = general_config(saved).model_dump()
-    settings = essential(saved) | {"seed": None}
+    settings = essential(saved) | {"seed": None, "prompt.date": None}
     # Each seed's audit measures these options for itself, so their values may differ.
     for choice in logs.info.get("choices", []):
         for option in choice["options"]:

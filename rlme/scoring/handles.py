@@ -22,6 +22,7 @@ class ModelHandle:
     engine_name: str  # of the engine that runs it, if it gets a worker
     needs_worker: bool  # if not, the policy's own engine serves it
     use_chat_template: bool
+    date: str = ""  # for a chat template that prints one
     engine: TokenScorer | None = None  # set by planning/launch.py once the model is loaded
 
     def count_tokens(self, text: str) -> int:
@@ -52,7 +53,7 @@ class ModelHandle:
 
     def encode(self, prompt: str) -> Tokens:
         if self.use_chat_template and self.tokenizer.has_chat_template:
-            text = self.tokenizer.chat([Message("user", prompt)])
+            text = self.tokenizer.chat([Message("user", prompt)], date=self.date)
         else:
             text = self.tokenizer.escape_control_tokens(prompt)
         return self.tokenizer.encode_prompt(text)
@@ -93,4 +94,5 @@ def make_handle(name: str, config: Config, engine_length: int | None, needs_work
         engine_name=engine_name,
         needs_worker=needs_worker,
         use_chat_template=config.judging.chat,
+        date=config.prompt.date,
     )
