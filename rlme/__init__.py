@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlme.answers import final_answer, reference_answer
 from rlme.core import Context, Group, LanguageModel, RlmeError, Sample, Score, UserError
+from rlme.core.system import refuse_windows as _refuse_windows
 from rlme.reward import Reward
 
 if TYPE_CHECKING:
@@ -46,4 +47,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'rlme' has no attribute {name!r}")
     from importlib import import_module
 
+    if name != "Run":  # a run folder can be read anywhere
+        _refuse_windows()
     return getattr(import_module(_LAZY_MODULES[name]), name)

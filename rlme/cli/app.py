@@ -12,6 +12,7 @@ from typer import Argument, Option
 from rlme.cli import options
 from rlme.cli.output import json_output
 from rlme.core import RlmeError, UserError
+from rlme.core.system import refuse_windows
 from rlme.core.terminal_text import printable, printable_json
 
 if TYPE_CHECKING:
@@ -350,6 +351,8 @@ def export(
 
 def main() -> None:
     try:
+        if "--help" not in sys.argv:
+            refuse_windows()
         app(prog_name="rlme")
     except RlmeError as error:
         _exit_with(str(error), status=2 if isinstance(error, UserError) else 1)
