@@ -28,7 +28,7 @@ def for_trl(reward: Any, *, model: str | None = None, settings: Mapping[str, Any
         trainer = GRPOTrainer(model=policy, reward_funcs=judge, train_dataset=rows)
 
     `model` names the policy. A judge that is its frozen self needs that, and so does a policy whose
-    chat template opens a <think> block.
+    chat template opens a <think> block or whose reasoning is marked by control tokens, as gpt-oss's is.
     """
     return TrlFunction(as_weighted_rewards(reward), {"model.name": model or "", **(settings or {})})
 
@@ -87,16 +87,28 @@ class TrlFunction:
 
         samples = []
         for problem, prompt, completion, tokens in zip(problems, prompts, completions, token_lists, strict=True):
+            text, starts_in_reasoning = self._read_completion(prompt, completion, tokens)
             sample = make_sample(
                 problem,
-                _last_turn(completion, "assistant"),
+                text,
                 prompt=prompt if isinstance(prompt, str) else "\n".join(map(_text_of, prompt)),
-                starts_in_reasoning=self._opens_reasoning(prompt),
+                starts_in_reasoning=starts_in_reasoning,
                 tokens=tuple(tokens),
                 truncated=len(tokens) >= self._config.rollout.max_tokens,
             )
             samples.append(sample)
         return samples
+
+    def _read_completion(self, prompt: Any, completion: Any, tokens: Sequence[int]) -> tuple[str, bool]:
+        """The policy's last turn, and whether that text starts inside its reasoning."""
+        text = _last_turn(completion, "assistant")
+        is_conversation = not isinstance(completion, str)
+        if is_conversation and len(completion) > 1:
+            return text, False  # TRL has parsed the turns of a tool's use, and taken their reasoning out
+        if tokens and self._tokenizer and self._tokenizer.has_reasoning_tokens:
+            return self._tokenizer.decode(tokens), self._opens_reasoning(prompt)  # TRL's text lacks those tokens
+        is_parsed = is_conversation and any(key in completion[0] for key in ("reasoning_content", "thinking"))
+        return text, not is_parsed and self._opens_reasoning(prompt)
 
     def _opens_reasoning(self, prompt: Any) -> bool:
         """TRL passes a conversation without its chat template, which only a named model can supply."""
@@ -106,13 +118,15 @@ class TrlFunction:
 
     @cached_property
     def _template_opens_reasoning(self) -> bool:
-        model = self._config.model
-        if not model.name:
-            return False
-        tokenizer = Tokenizer(model.name, model.trust_remote_code)
-        if not tokenizer.has_chat_template:
+        tokenizer = self._tokenizer
+        if not tokenizer or not tokenizer.has_chat_template:
             return False
         return opens_reasoning(tokenizer.chat([Message("user", "?")], thinking=self._config.prompt.thinking))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        model = self._config.model
+        return Tokenizer(model.name, model.trust_remote_code) if model.name else None
 
 
 def _log_parts(scores: Sequence[EpisodeScore], log_metric: Callable[[str, float], None]) -> None:

@@ -24,7 +24,7 @@ class Prompt:
     messages: tuple[Message, ...]  # ending with the user's turn
     text: str  # the messages in the chat template, then any opening words of the reply
     tokens: Tokens
-    ends_in_reasoning: bool  # the template or the opening has begun a <think> block
+    ends_in_reasoning: bool  # the template or the opening has begun the reasoning
 
 
 class Prompts(Sequence[Prompt]):
@@ -62,8 +62,8 @@ class Prompts(Sequence[Prompt]):
     def build(self, problem: Problem, user_turn: str, *, with_opening: bool = True) -> Prompt:
         """The problem's prompt, with `user_turn` as the last thing that the user says."""
         messages = self._messages(problem, user_turn)
-        text = self._render(messages)
         opening = self._opening(problem) if with_opening else ""
+        text = self._render(messages, opening)
         tokens = self.tokenizer.encode_prompt(text + opening)
         return Prompt(problem, messages, text + opening, tokens, opens_reasoning(text, opening))
 
@@ -101,15 +101,17 @@ class Prompts(Sequence[Prompt]):
             return (Message("system", system), *messages)
         return messages
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], opening: str) -> str:
+        """The prompt's text, up to where the opening goes."""
         settings = self.config.prompt
         if settings.verbatim:
             return messages[-1].content
         if self._uses_chat_template:
             keep_default_system = settings.system == "default"
-            return self.tokenizer.chat(
+            text = self.tokenizer.chat(
                 messages, default_system=keep_default_system, thinking=settings.thinking, date=settings.date
             )
+            return text + self.tokenizer.template.channel_heading(settings.thinking, opening)
         plain_text = "\n\n".join(message.content for message in messages)
         return self.tokenizer.escape_control_tokens(plain_text) + "\n"
 
@@ -154,7 +156,8 @@ class Prompts(Sequence[Prompt]):
             content_bytes = len("".join(contents).encode())
             roles = tuple(message.role for message in problem.history)
             if roles not in overheads:
-                text = self._render(self._messages(problem, user_turn)) + self._opening(problem)
+                opening = self._opening(problem)
+                text = self._render(self._messages(problem, user_turn), opening) + opening
                 template_bytes = len(text.encode()) - content_bytes
                 overheads[roles] = template_bytes + len(self.config.prompt.opening.encode()) + _SLACK_BYTES
             sizes.append(content_bytes + overheads[roles])

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -14,14 +13,15 @@ from jinja2 import TemplateError
 from rlme.answers.reasoning import REASONING_TAG
 from rlme.config import dates
 from rlme.core import Message, Tokens, UserError, first_line
+from rlme.data.chat_template import ChatTemplate
+from rlme.data.tokenizer_files import open_tokenizer
 from rlme.models.architectures import Architecture, architecture_of, load_model_config, quiet_transformers
 
 # For models with relative positions, whose config states no limit. It is flan-t5's training length.
 _DEFAULT_CONTEXT_LENGTH = 2048
 _MATCHES_NOTHING = "(?!)"
-_DUMMY_REPLY = "DUMMYREPLY"
-_DUMMY_QUESTION = "DUMMYQUESTION"
-_DUMMY_DATE = "2026-01-31"
+# gpt-oss ends a turn with either of these. Its `<|end|>` ends only one message, such as the analysis.
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
 
 
 class Tokenizer:
@@ -31,18 +31,17 @@ class Tokenizer:
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise UserError(f"There is no model folder {name}. Give a folder with config.json, or a hub name.")
         quiet_transformers()
-        from transformers import AutoTokenizer
-
         self.name = name
         try:
             self.model_config = load_model_config(name, trust_remote_code)
-            self.hf_tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+            self.hf_tokenizer = open_tokenizer(name, trust_remote_code)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot open the model {name} ({first_line(error)}). Give a hub name that you can "
                 "reach, or a folder with a whole model (`rlme export` makes one from a run). A model "
                 "that brings its own code needs --set model.trust_remote_code=true."
             ) from None
+        self.template = ChatTemplate(self.hf_tokenizer)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -56,6 +55,11 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.hf_tokenizer.chat_template) and not self.is_encoder_decoder
 
+    @property
+    def has_reasoning_tokens(self) -> bool:
+        """Whether control tokens mark its reasoning, so that the usual decoding would lose the marks."""
+        return bool(self._reasoning_control_ids)
+
     @cached_property
     def context_length(self) -> int:
         text_config = self.model_config.get_text_config()
@@ -66,13 +70,16 @@ class Tokenizer:
         """Every id that the tokenizer, the config or the generation config calls an end."""
         from transformers import GenerationConfig
 
-        sources = [self.hf_tokenizer, self.model_config.get_text_config()]
+        sources = [self.hf_tokenizer, self.model_config, self.model_config.get_text_config()]
         with suppress(OSError):  # a model need not have a generation config
             sources.append(GenerationConfig.from_pretrained(self.name))
         stop_tokens: set[Any] = set()
         for source in sources:
             ids = getattr(source, "eos_token_id", None)
             stop_tokens.update(ids if isinstance(ids, list) else [ids])
+        if self._control_tokens >= _HARMONY_ENDS:
+            stop_tokens.update(self.hf_tokenizer.convert_tokens_to_ids(list(_HARMONY_ENDS)))
+            stop_tokens.discard(self.hf_tokenizer.convert_tokens_to_ids("<|end|>"))
         return tuple(sorted(stop_tokens - {None}))
 
     @cached_property
@@ -80,16 +87,9 @@ class Tokenizer:
         """What the chat template writes after the assistant's words, if that lacks the model's end token."""
         if not self.has_chat_template:
             return ""
-        exchange = [Message("user", "Hello"), Message("assistant", _DUMMY_REPLY)]
-        try:
-            alone = self._apply_template(exchange, thinking=False, reply_follows=False)
-            followed = self._apply_template([*exchange, Message("user", _DUMMY_QUESTION)], thinking=False)
-        except TemplateError:
-            return ""
-        between_turns = followed.partition(_DUMMY_REPLY)[2].partition(_DUMMY_QUESTION)[0]
+        closing, between_turns = self.template.after_reply()
         if not between_turns.strip() or set(self.encode(between_turns)) & set(self.stop_tokens):
             return ""
-        closing = alone.partition(_DUMMY_REPLY)[2]
         if closing.strip():
             return closing.strip()
         # Some templates close no turn, and the next one's heading ends it, as in "\nUser:".
@@ -120,15 +120,12 @@ class Tokenizer:
         date = date or dates.today()
         messages = [Message(role, self.escape_control_tokens(content)) for role, content in messages]
         try:
-            text = self._apply_template(messages, thinking, date)
+            return self.template.render(messages, default_system=default_system, thinking=thinking, date=date)
         except TemplateError as error:
             raise UserError(
                 f"The chat template of {self.name} refuses this conversation ({error}). "
                 "Change prompt.system, or set prompt.chat=false."
             ) from None
-        if default_system or messages[0].role == "system":
-            return text
-        return self._without_default_system(text, messages, thinking, date)
 
     def escape_control_tokens(self, text: str) -> str:
         """Put a space into each control token, so that anyone's text stays text: `< |im_end|>`."""
@@ -189,30 +186,3 @@ class Tokenizer:
     def _control_token_pattern(self) -> re.Pattern[str]:
         patterns = [re.escape(token) for token in sorted(self._control_tokens) if len(token) > 1]
         return re.compile("|".join(patterns) or _MATCHES_NOTHING)
-
-    def _apply_template(
-        self, messages: Sequence[Message], thinking: bool, date: str = _DUMMY_DATE, reply_follows: bool = True
-    ) -> str:
-        return self.hf_tokenizer.apply_chat_template(
-            [message._asdict() for message in messages],
-            tokenize=False,
-            add_generation_prompt=reply_follows,
-            enable_thinking=thinking,
-            strftime_now=datetime.fromisoformat(date).strftime,  # the template's clock, stopped at midnight
-        )
-
-    def _without_default_system(self, text: str, messages: Sequence[Message], thinking: bool, date: str) -> str:
-        """Cut off the template's own system turn. Rendering a dummy one shows where it would end."""
-        dummy = Message("system", "-")
-        try:
-            dummy_alone = self._apply_template([dummy], thinking, date, reply_follows=False)
-            with_dummy = self._apply_template([dummy, *messages], thinking, date)
-        except TemplateError:  # the template takes no system turn
-            return text
-
-        after_system = with_dummy.removeprefix(dummy_alone)
-        if after_system == with_dummy or not text.endswith(after_system):
-            return text  # its system turn is no simple prefix
-        bos = self.hf_tokenizer.bos_token or ""
-        lost_its_bos = text.startswith(bos) and not after_system.startswith(bos)
-        return bos + after_system if lost_its_bos else after_system

@@ -54,6 +54,7 @@ class ModelHandle:
     def encode(self, prompt: str) -> Tokens:
         if self.use_chat_template and self.tokenizer.has_chat_template:
             text = self.tokenizer.chat([Message("user", prompt)], date=self.date)
+            text += self.tokenizer.template.skip_to_reply  # a verdict is read in the reply, not in the reasoning
         else:
             text = self.tokenizer.escape_control_tokens(prompt)
         return self.tokenizer.encode_prompt(text)

@@ -1,0 +1,134 @@
+"""Writes a conversation in a model's chat template, and learns the template's habits from dummy conversations."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rlme.answers.reasoning import CHANNEL_TAG, final_opening_tag
+from rlme.core import Message
+
+_DUMMY_DATE = "2026-01-31"
+_DUMMY_QUESTION = "DUMMYQUESTION"
+_DUMMY_REASONING = "DUMMYREASONING"
+_DUMMY_REPLY = "DUMMYREPLY"
+_ASKED = {"role": "user", "content": _DUMMY_QUESTION}
+_ANSWERED = {"role": "assistant", "content": _DUMMY_REPLY}
+_SYSTEM = {"role": "system", "content": "-"}
+
+_Turns = Sequence[dict[str, str]]
+
+
+class ChatTemplate:
+    """The template of a Hugging Face tokenizer. Use it through `Tokenizer`, which escapes the users' text."""
+
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self._hf_tokenizer = hf_tokenizer
+
+    def render(self, messages: Sequence[Message], *, default_system: bool, thinking: bool, date: str) -> str:
+        """See `Tokenizer.chat`. It raises `TemplateError` where the template refuses the conversation."""
+        turns = [message._asdict() for message in messages]
+        options: dict[str, Any] = {"date": date, **(self._thinking_options if thinking else {})}
+        text = self._apply(turns, **options)
+        if not self._after_question:
+            raise TemplateError("it leaves out a turn that is plain text")
+        if default_system or messages[0].role == "system":
+            return text
+        return self._without_default_system(text, turns, options)
+
+    def after_reply(self) -> tuple[str, str]:
+        """What follows the assistant's words where they come last, and where a user's words come next."""
+        exchange = [{"role": "user", "content": "Hello"}, _ANSWERED]
+        try:
+            alone = self._apply(exchange, add_generation_prompt=False)
+            followed = self._apply([*exchange, _ASKED])
+        except TemplateError:
+            return "", ""
+        return alone.partition(_DUMMY_REPLY)[2], followed.partition(_DUMMY_REPLY)[2].partition(_DUMMY_QUESTION)[0]
+
+    @cached_property
+    def skip_to_reply(self) -> str:
+        """What to add to a prompt so that the reply comes next, where the template always begins with reasoning."""
+        tag = final_opening_tag(self._after_question)
+        if not tag:
+            return ""
+        # Some templates drop the block from a finished turn, and so never show how it closes.
+        return self._lead_in(_ANSWERED, _DUMMY_REPLY) or f"\n{tag[0]}/{tag[1:]}\n\n"
+
+    def channel_heading(self, thinking: bool, opening: str) -> str:
+        """What goes between a prompt and its opening, where the template leaves the model to choose a channel.
+
+        Such a model, as gpt-oss is, has no other switch for its thinking.
+        """
+        if not self._has_channels or CHANNEL_TAG.match(opening):
+            return ""
+        if not thinking:
+            return self.skip_to_reply
+        return self._skip_to_reasoning if opening else ""
+
+    @cached_property
+    def _skip_to_reasoning(self) -> str:
+        turn = _ANSWERED | {"thinking": _DUMMY_REASONING, "reasoning_content": _DUMMY_REASONING}
+        return self._lead_in(turn, _DUMMY_REASONING)
+
+    @cached_property
+    def _after_question(self) -> str:
+        """How a prompt ends, from the user's last words on. It is empty if the template loses them."""
+        _, question, rest = self._dummy_prompt.partition(_DUMMY_QUESTION)
+        return question + rest
+
+    @cached_property
+    def _dummy_prompt(self) -> str:
+        try:
+            return self._apply([_ASKED])
+        except TemplateError:  # it insists on a system turn
+            return self._apply([_SYSTEM, _ASKED])
+
+    @cached_property
+    def _has_channels(self) -> bool:
+        return bool(CHANNEL_TAG.fullmatch(final_opening_tag(self._after_question)))
+
+    def _lead_in(self, turn: dict[str, str], words: str) -> str:
+        """What stands between the end of a prompt and these words of the assistant's turn."""
+        conversation = self._apply([_ASKED, turn], add_generation_prompt=False)
+        lead_in, found, _ = conversation.partition(self._after_question)[2].partition(words)
+        return lead_in if found else ""
+
+    @cached_property
+    def _thinking_options(self) -> dict[str, Any]:
+        """Most templates read `enable_thinking`. Mistral's have a `reasoning_effort`, which is "none" unless set."""
+        options: dict[str, Any] = {"enable_thinking": True}
+        if '"reasoning_effort": "none"' in self._dummy_prompt:
+            options["reasoning_effort"] = "high"
+        return options
+
+    def _without_default_system(self, text: str, turns: _Turns, options: dict[str, Any]) -> str:
+        """Cut off the template's own system turn. Rendering a dummy one shows where it would end."""
+        try:
+            dummy_alone = self._apply([_SYSTEM], **options, add_generation_prompt=False)
+            with_dummy = self._apply([_SYSTEM, *turns], **options)
+            without_thinking = self._apply([_SYSTEM], options["date"], add_generation_prompt=False)
+        except TemplateError:  # the template takes no system turn
+            return text
+
+        after_system = with_dummy.removeprefix(dummy_alone)
+        if after_system == with_dummy or not text.endswith(after_system):
+            return text  # its system turn is no simple prefix
+        if self._has_channels and dummy_alone.startswith(text.removesuffix(after_system)):
+            return text  # gpt-oss's list of channels is no default, but is in every conversation
+        if dummy_alone != without_thinking and not final_opening_tag(text):
+            # Only that turn tells the model to think, as in Gemma 4. So it stays, with no words in it.
+            return self._apply([_SYSTEM | {"content": ""}, *turns], **options)
+        bos = self._hf_tokenizer.bos_token or ""
+        lost_its_bos = text.startswith(bos) and not after_system.startswith(bos)
+        return bos + after_system if lost_its_bos else after_system
+
+    def _apply(self, turns: _Turns, date: str = _DUMMY_DATE, **options: Any) -> str:
+        return self._hf_tokenizer.apply_chat_template(
+            list(turns),
+            tokenize=False,
+            strftime_now=datetime.fromisoformat(date).strftime,  # the template's clock, stopped at midnight
+            **{"add_generation_prompt": True, "enable_thinking": False} | options,
+        )

@@ -1,0 +1,63 @@
+"""Opens a model's tokenizer as an ordinary Hugging Face one, also where it comes in Mistral's own format.
+
+Where the package mistral-common is installed, as it is beside vLLM, transformers would otherwise open
+a tekken.json with a class that has no chat template and never reads a control token in a text.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rlme.core import UserError
+
+
+def open_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    tekken_file = _find_file(name, "tekken.json")
+    if tekken_file and not _find_file(name, "tokenizer.json"):
+        return _convert_tekken(name, tekken_file)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, mistral_format=False)
+    if tekken_file and not tokenizer.chat_template:
+        tokenizer.chat_template = _read_chat_template(name)
+    return tokenizer
+
+
+def _convert_tekken(name: str, tekken_file: Path) -> Any:
+    """`AutoTokenizer` can convert it too, but then knows no BOS or end token."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    needs_package = UserError(
+        f"{name} has its tokenizer only as a tekken.json, and the mistral-common package must supply "
+        "the control tokens or the chat template for it. Run `pip install mistral-common`."
+    )
+    try:
+        tokenizer = convert_tekken_tokenizer(str(tekken_file), _read_chat_template(name))
+    except ImportError:
+        raise needs_package from None
+    if not tokenizer.chat_template:  # plain prompts here would differ from those of a machine with the package
+        raise needs_package
+    tokenizer.add_bos_token = True
+    return tokenizer
+
+
+def _read_chat_template(name: str) -> str | None:
+    """Models with vision may keep theirs in chat_template.json, where no tokenizer looks."""
+    if path := _find_file(name, "chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    for file_name in ("tokenizer_config.json", "chat_template.json"):
+        path = _find_file(name, file_name)
+        if path and (template := json.loads(path.read_bytes()).get("chat_template")):
+            return template
+    return None
+
+
+def _find_file(name: str, file_name: str) -> Path | None:
+    """A file of a model's folder or of its repository on the hub, if it has that file."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, file_name)
+    except OSError:
+        return None
+    return Path(path) if path else None
