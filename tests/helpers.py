@@ -220,3 +220,10 @@ def write_run(folder, accuracies, *, seed=0, reward="judge", length=20, rollouts
     write_jsonl(folder / "rollouts.jsonl", rollouts)
     write_jsonl(folder / "alarms.jsonl", alarms)
     return folder
+
+
+def families_table():
+    """The table in docs/models.md: for each family, its cells by their column's heading."""
+    lines = (ROOT / "docs/models.md").read_text().partition("| Family |")[2].partition("\n\n")[0].splitlines()
+    headings, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {name: dict(zip(headings, cells, strict=True)) for name, *cells in rows}

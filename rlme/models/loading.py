@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlme.config.schema import ModelConfig
 from rlme.core import UserError, Weights, first_line
+from rlme.core.tokens import adapter_name
 from rlme.models.architectures import load_model_config, quiet_transformers
 from rlme.models.devices import best_device
 from rlme.models.products import float32_linear
@@ -138,9 +139,12 @@ def merge_trained_weights(model: Any, weights: Weights) -> None:
         model.load_state_dict(tensors, strict=False)  # not strict, as a tied weight is saved once
         return
 
-    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-
-    is_transposed = any(type(layer) is Conv1D for layer in linear_layers(model).values())
-    peft_model = get_peft_model(model, LoraConfig(**weights.lora, fan_in_fan_out=is_transposed))
-    set_peft_model_state_dict(peft_model, tensors)
-    peft_model.merge_and_unload()
+    scale = weights.lora["lora_alpha"] / weights.lora["r"]
+    for name, layer in linear_layers(model).items():
+        down = tensors.pop(adapter_name(f"{name}.lora_A.weight"), None)
+        up = tensors.pop(adapter_name(f"{name}.lora_B.weight"), None)
+        if down is not None and up is not None:
+            update = scale * (up @ down)
+            layer.weight.data += update.T if type(layer) is Conv1D else update
+    if tensors:
+        raise UserError(f"The model has no layer for the adapter's {min(tensors)}. It is not the one that was trained.")

@@ -21,6 +21,7 @@ from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
 from rlme.planning.checks import announce_code, check_reward_settings
 from rlme.planning.launch import Models, judges_to_place, load_models, with_builtin_model
+from rlme.planning.model_notes import frozen_experts_note
 from rlme.planning.python_arguments import PythonObjects
 from rlme.planning.rewards import RunRewards, reward_context, start_rewards, with_second_judge
 from rlme.planning.tracking import Tracking
@@ -104,6 +105,8 @@ def make_plan(
             vllm_obstacle=tokenizer.architecture.vllm_obstacle,
         )
         _check_parallelism(config, tokenizer, display)
+        if trains and (note := frozen_experts_note(config, tokenizer.model_config)):
+            display.warn(note)
 
         prompts = Prompts(problems, config, tokenizer)
         held_out = Prompts(held_out_problems, config, tokenizer, held_out=True)
