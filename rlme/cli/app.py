@@ -349,6 +349,27 @@ def export(
     _print_path(out)
 
 
+@app.command()
+def doctor(
+    model: Annotated[
+        str | None, Option(metavar="NAME|DIR", help="The model to try; else a tiny random one, with no download.")
+    ] = None,
+    engine: options.Engine = None,
+    no_ray: options.NoRay = False,
+    assignments: options.Set = None,
+    as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Try this machine with a real update, and print what a bug report needs. The exit status is 1 on a failure."""
+    from rlme.commands.doctor import doctor
+
+    flags = options.to_flags(None, None, assignments, model=model, engine=engine, no_ray=no_ray)
+    with json_output() if as_json else nullcontext() as add_line:
+        report = doctor(flags)
+        if add_line:
+            add_line(report)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
 def main() -> None:
     try:
         if "--help" not in sys.argv:
