@@ -16,6 +16,7 @@ import torch
 
 from bench import with_rlme, work
 from bench.arithmetic import matrix_rate
+from bench.gpu import GpuBench
 from bench.growth import growth
 from bench.trial import TrialFailed, trial
 from rlme.engines.choice import gpu_names
@@ -24,7 +25,7 @@ from rlme.models.architectures import quiet_transformers
 _TRL_CHOICES = Path("runs/bench-trl-settings.json")
 _VLLM_PYTHON = Path(".venv-vllm/bin/python")
 _FIRST_STEPS = 4
-_PARTS = ("small", *work.FIXED_SIZES, "sampling", "judging", "help", "growth")
+_PARTS = ("small", *work.FIXED_SIZES, "sampling", "judging", "help", "growth", "gpu")
 
 
 def spread(values: Iterable[float], form: str = ".1f") -> str:
@@ -40,6 +41,8 @@ class Bench:
     def run(self, part: str) -> Iterator[str]:
         if part == "growth":
             return growth(self.folder)
+        if part == "gpu":
+            return GpuBench(self.folder).run()
         return self.steps(part) if part in ("small", *work.FIXED_SIZES) else getattr(self, part)()
 
     def settings(self, name: str) -> work.Settings:
@@ -62,7 +65,7 @@ class Bench:
                         "seconds"
                     ]
                 except TrialFailed as error:
-                    failures[sampler] = [line for line in str(error).splitlines() if "Error" in line][-1:]
+                    failures[sampler] = [error.cause]
             group = work.config_of(settings).rollout.samples
             sizes = [size for size in range(2, 2 * group + 1) if 2 * group % size == 0]
             sizes += [4 * group] if gpu_names() else []
@@ -132,7 +135,7 @@ class Bench:
                     found = trial("bench.parts:sampling", self.settings(name), sampler, python=self.python_for(sampler))
                     yield f"{name}, {sampler}: {spread(found['rates'], '.0f')} tokens/s"
                 except TrialFailed as error:
-                    yield f"{name}, {sampler} did not run: {str(error).splitlines()[-1]}"
+                    yield f"{name}, {sampler} did not run: {error.cause}"
 
     def judging(self) -> Iterator[str]:
         found = trial("bench.parts:judging", self.settings("long_prompts"))

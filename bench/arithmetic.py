@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -16,22 +15,35 @@ from rlme.models.products import linear, prepacked, suits_onednn
 from rlme.models.tree import build_tree
 
 
-def matrix_rate(config: Config) -> float:
-    """Operations a second, of the fastest product on offer, at 1,024 rows by the weights of the model's MLP."""
-    model = AutoConfig.from_pretrained(config.model.name)
-    place: dict[str, Any] = {"device": best_device(), "dtype": compute_dtype(config.model)}
-    rows = torch.randn(1024, model.hidden_size, **place)
-    weight = torch.randn(model.intermediate_size, model.hidden_size, **place)
+def matrix_rate(config: Config, seconds: float = 1.0) -> float:
+    """Operations a second, of the fastest matrix product on offer. Each kind is timed for so many `seconds`.
+
+    A CPU multiplies 1,024 rows by the weights of the model's MLP. A GPU needs a larger product to be kept busy.
+    """
+    device = best_device()
+    if device.type == "cpu":
+        model = AutoConfig.from_pretrained(config.model.name)
+        row_count, inputs, outputs = 1024, model.hidden_size, model.intermediate_size
+    else:
+        row_count = inputs = outputs = 8192
+    dtype = compute_dtype(config.model)
+    rows = torch.randn(row_count, inputs, device=device, dtype=dtype)
+    weight = torch.randn(outputs, inputs, device=device, dtype=dtype)
     packed = prepacked(weight) if suits_onednn(weight) else weight
-    fastest = min(map(_seconds_each, (lambda: rows @ weight.T, lambda: linear(rows, packed))))
-    return 2 * len(rows) * weight.numel() / fastest
+
+    plain_seconds = _seconds_each(lambda: rows @ weight.T, seconds)
+    packed_seconds = _seconds_each(lambda: linear(rows, packed), seconds)
+    return 2 * row_count * weight.numel() / min(plain_seconds, packed_seconds)
 
 
-def _seconds_each(product: Callable[[], torch.Tensor]) -> float:
-    product()
-    began, count = time.perf_counter(), 0
-    while time.perf_counter() - began < 1:
-        [product() for _ in range(10)][-1][0, 0].item()  # reading a value waits for a GPU
+def _seconds_each(product: Callable[[], torch.Tensor], seconds: float) -> float:
+    product()[0, 0].item()  # reading a value waits for a GPU
+    began = time.perf_counter()
+    count = 0
+    while time.perf_counter() - began < seconds:
+        for _ in range(10):
+            result = product()
+        result[0, 0].item()
         count += 10
     return (time.perf_counter() - began) / count
 

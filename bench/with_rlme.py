@@ -2,25 +2,55 @@
 
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import rlme
 from bench.work import Settings, config_of
+from rlme.config import Flags, resolve
+from rlme.planning.memory import estimate_memory
+from rlme.planning.plan import make_plan
+from rlme.planning.python_arguments import PythonObjects
+from rlme.reporting.terminal import Display
 
 
 def train(settings: Settings, out: str) -> dict[str, Any]:
-    drawn, first_scored = [], list[float]()
+    """Each step's metrics. The drawn tokens are left in the run folder, for `needed_operations`."""
+    drawn_tokens = []
+    scoring_times = []
 
     def note(sample: rlme.Sample) -> None:
-        first_scored[:] = first_scored or [time.time()]
-        drawn.append(sample.tokens)
+        """A reward that adds nothing. Rewards are called as sampling ends."""
+        scoring_times.append(time.time())
+        drawn_tokens.append(sample.tokens)
 
-    others = {key: value for key, value in settings.items() if key != "reward"}
-    run = rlme.train(setup="small", reward=[settings["reward"], note], settings=others, out=out)
-    Path(out, "tokens.json").write_text(json.dumps(drawn))
-    return {"steps": run.metrics, "first_step_began": first_scored[0] - run.metrics[0]["seconds/sample"]}
+    other_settings = {key: value for key, value in settings.items() if key != "reward"}
+    run = rlme.train(setup="small", reward=[settings["reward"], note], settings=other_settings, out=out)
+    Path(out, "tokens.json").write_text(json.dumps(drawn_tokens))
+    return {"steps": run.metrics, "first_step_began": scoring_times[0] - run.metrics[0]["seconds/sample"]}
+
+
+def train_beside_estimate(settings: Settings, out: str) -> dict[str, Any]:
+    """Train without Ray, and add the sizes that the plan chose and the peak that it expected in this process."""
+    settings = {**settings, "cluster.ray": False}
+    flags = Flags(setup="small", values=settings)
+    with closing(Display()) as display, make_plan(resolve(flags), flags, PythonObjects(), display) as plan:
+        (device,) = plan.placement.devices
+        (learner_job,) = (job for job in device.jobs if job.role == "learner")
+        (engine_job,) = (job for job in device.jobs if job.role == "rollout")
+        learner = estimate_memory(learner_job, device, plan.prompts.longest)
+        engine = estimate_memory(engine_job, device, plan.prompts.longest)
+
+    if plan.config.rollout.engine == "vllm":  # it has a process of its own
+        estimate = learner.working
+    else:
+        estimate = max(learner.working + engine.resting, learner.resting + engine.working)
+    return train(settings, out) | {
+        "estimate_gb": estimate / 1e9,
+        "micro_batch": f"{learner_job.config.micro_batch_tokens} tokens",
+    }
 
 
 def needed_operations(settings: Settings, out: str) -> dict[str, Any]:

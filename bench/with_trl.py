@@ -1,5 +1,6 @@
 """TRL's side of the benchmark: `GRPOTrainer` on the same model, prompts, sizes, LoRA, loss and precision."""
 
+import gc
 import os
 import socket
 import tempfile
@@ -18,17 +19,26 @@ import rlme
 from bench.work import Settings, chance, config_of, prompts_in_order
 from rlme.config import Config
 
+_HAS_GPU = torch.cuda.is_available()
+_LARGEST_MICRO_BATCH = 32  # replies
 SAMPLERS: dict[str, dict[str, Any]] = {
     "generate": {},
     "continuous batching": {
         "use_transformers_continuous_batching": True,
-        "transformers_continuous_batching_config": {"max_memory_percent": 0.1},
+        "transformers_continuous_batching_config": {"max_memory_percent": 0.4 if _HAS_GPU else 0.1},
     },
-    "vLLM": {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 512},
+    "vLLM": {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_max_model_length": 512,
+        "vllm_enable_sleep_mode": _HAS_GPU,
+    },
 }
 
 
 class Clock(TrainerCallback):
+    """Times each step, under the keys that rlme's metrics have."""
+
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
 
@@ -42,9 +52,10 @@ class Clock(TrainerCallback):
         return [0.0] * len(completion_ids)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_available():
+        if _HAS_GPU:
             torch.cuda.synchronize()
         self.steps[-1]["seconds"] = time.time() - self.steps[-1]["began"]
+        self.steps[-1]["seconds/update"] = self.steps[-1]["seconds"] - self.steps[-1]["seconds/sample"]
 
 
 def train(settings: Settings, choice: Mapping[str, Any], out: str) -> dict[str, Any]:
@@ -74,23 +85,63 @@ def time_sampling(settings: Settings, sampler: str) -> dict[str, Any]:
 
 def time_micro_batches(settings: Settings, sizes: list[int]) -> dict[str, Any]:
     """The update's seconds at each size, on the same replies of full length."""
-    config = config_of({**settings, "steps": 1, "rollout.prompts": max(sizes) // config_of(settings).rollout.samples})
-
-    def given(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        replies = [list(range(100, 100 + config.rollout.max_tokens))] * len(prompts)
-        return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": replies, "logprobs": None}
-
     seconds = {}
     for size in [max(sizes), *sizes]:  # the first only warms up, and is overwritten
-        with tempfile.TemporaryDirectory() as out:
-            trainer, clock = _trainer(config, {"micro_batch": size, "sampler": "generate"}, out, rollout_func=given)
-            trainer.train()
-        seconds[size] = clock.steps[0]["seconds"]
+        seconds[size] = _time_update(settings, replies=max(sizes), micro_batch=size)
     return {"seconds": seconds}
 
 
+def train_as_large_as_fits(settings: Settings, sampler: str, out: str) -> dict[str, Any]:
+    """Train with the largest micro-batch that the card holds. On a GPU that stands in for timing each size."""
+    rollout = config_of(settings).rollout
+    micro_batch = min(_LARGEST_MICRO_BATCH, rollout.prompts * rollout.samples)
+    while micro_batch > 1 and not _fits(settings, micro_batch):
+        micro_batch //= 2
+
+    _forget_earlier_trainers()
+    run = train(settings, {"sampler": sampler, "micro_batch": micro_batch}, out)
+    return run | {"micro_batch": f"{micro_batch} replies"}
+
+
+def _fits(settings: Settings, micro_batch: int) -> bool:
+    _forget_earlier_trainers()
+    one_group = config_of(settings).rollout.samples
+    try:
+        _time_update(settings, replies=max(micro_batch, one_group), micro_batch=micro_batch)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def _forget_earlier_trainers() -> None:
+    gc.collect()
+    if _HAS_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _time_update(settings: Settings, *, replies: int, micro_batch: int) -> float:
+    """The seconds of one step whose replies are given, so that nothing is sampled."""
+    prompt_count = replies // config_of(settings).rollout.samples
+    config = config_of({**settings, "steps": 1, "rollout.prompts": prompt_count})
+    reply = list(range(100, 100 + config.rollout.max_tokens))
+
+    def give_replies(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        prompt_ids = trainer.processing_class(prompts).input_ids
+        return {"prompt_ids": prompt_ids, "completion_ids": [reply] * len(prompts), "logprobs": None}
+
+    with tempfile.TemporaryDirectory() as out:
+        choice = {"micro_batch": micro_batch, "sampler": "generate"}
+        trainer, clock = _trainer(config, choice, out, rollout_func=give_replies)
+        trainer.train()
+    return clock.steps[0]["seconds"]
+
+
 def _trainer(config: Config, choice: Mapping[str, Any], out: str, reward: Any = None, **more: Any) -> tuple[Any, Clock]:
-    rollout, learner, clock = config.rollout, config.learner, Clock()
+    """A trainer for rlme's settings, with the `sampler` and `micro_batch` of `choice`, and the clock on its steps."""
+    rollout = config.rollout
+    learner = config.learner
+    clock = Clock()
     if choice["sampler"] == "vLLM":
         with socket.create_server(("127.0.0.1", 0)) as free:
             os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
@@ -99,7 +150,8 @@ def _trainer(config: Config, choice: Mapping[str, Any], out: str, reward: Any = 
         out,
         model_init_kwargs={"dtype": config.model.dtype},
         bf16=config.model.dtype == "bfloat16",
-        use_cpu=not torch.cuda.is_available(),
+        fp16=config.model.dtype == "float16",
+        use_cpu=not _HAS_GPU,
         gradient_checkpointing=False,
         per_device_train_batch_size=choice["micro_batch"],
         gradient_accumulation_steps=rollout.prompts * rollout.samples // choice["micro_batch"],

@@ -27,13 +27,26 @@ def small(steps: int) -> Settings:
 
 
 def fixed(name: str, folder: Path) -> Settings:
-    """Prompts of random words, replies that never stop and random rewards, so that nothing merges or is skipped."""
+    """One of `FIXED_SIZES`, on the `small` setup's model with replies that never stop."""
     prompt_tokens, reply_tokens = FIXED_SIZES[name]
     model = endless(config_of({}).model.name, folder / "endless")
-    sizes = {"steps": 2, "rollout.prompts": 4, "rollout.samples": 8, "rollout.max_tokens": reply_tokens}
     data = random_words(model, 12, prompt_tokens, folder / f"{name}.jsonl")
-    plain = {"model.name": model, "data.train": data, "prompt.chat": False, "prompt.opening": ""}
-    return _COMMON | sizes | plain | {"reward": "bench.work:chance"}
+    return random_work(model, data, prompts=4, reply_tokens=reply_tokens)
+
+
+def random_work(model: str, data: str, *, prompts: int, reply_tokens: int) -> Settings:
+    """Two steps on prompts of `random_words`, with random rewards, so that nothing merges or is skipped."""
+    return _COMMON | {
+        "steps": 2,
+        "reward": "bench.work:chance",
+        "model.name": model,
+        "data.train": data,
+        "prompt.chat": False,
+        "prompt.opening": "",
+        "rollout.prompts": prompts,
+        "rollout.samples": 8,
+        "rollout.max_tokens": reply_tokens,
+    }
 
 
 def chance(completions: list[str], **_: Any) -> list[float]:
