@@ -11,7 +11,7 @@ PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 # For a GPU machine with no network: its version of Python, and what it lacks beside its own torch and transformers.
 OFFLINE_PYTHON ?= 3.12
 OFFLINE_PACKAGES := pydantic pydantic_core annotated-types typing-inspection typing_extensions tomli_w \
-	trl datasets dill multiprocess pandas xxhash
+	chardet math-verify latex2sympy2_extended antlr4-python3-runtime trl datasets dill multiprocess pandas xxhash
 # A checkout that has the wheels and no .venv has been carried to such a machine.
 GPU_VENV := $(if $(wildcard .venv/ready),.venv,$(if $(wildcard .wheels/*.whl),.venv-offline,.venv))
 

@@ -28,6 +28,7 @@ from rlme.reporting.printer import Printer
 _REPORTED_PACKAGES = ("rlme", "torch", "transformers", "peft", "ray", "vllm")
 # Libraries would otherwise leave their caches in the home folder.
 _CACHE_VARIABLES = ("MPLCONFIGDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT")
+_REINSTALL = "Install rlme again, in a new virtual environment."
 _STYLES = {"warning": "yellow", "failed": "red"}
 _LARGEST_PRODUCT_ERROR = 0.02  # relative; bfloat16's rounding gives about 0.003
 # Open questions, so that even a well-trained model's replies differ, and there is a gradient.
@@ -93,15 +94,14 @@ class Checkup:
         self.failed: set[str] = set()
 
     def run(self) -> Iterator[tuple[str, Finding]]:
-        reinstall = "Install rlme again, in a new virtual environment."
         # Each check, with the fix for an error that it did not expect.
         checks: dict[str, tuple[Callable[[], Finding], str]] = {
-            "system": (self._system, reinstall),
-            "versions": (self._versions, reinstall),
+            "system": (self._system, _REINSTALL),
+            "versions": (self._versions, _REINSTALL),
             "device": (self._device, "Install a build of torch that suits this machine and its GPU's driver."),
             "precision": (self._precision, "Pass --set model.dtype=float32."),
-            "ray": (self._ray, "Install rlme's version of Ray, or train with --no-ray."),
-            "model": (self._model, reinstall),
+            "ray": (self._ray, "Train with --no-ray, and report this."),
+            "model": (self._model, _REINSTALL),
             "engine": (self._engine, "Try --engine transformers."),
             "step": (self._step, "Try --engine transformers, --no-ray or --set model.dtype=float32, and report this."),
         }
@@ -112,7 +112,7 @@ class Checkup:
             except RlmeError as error:
                 finding = Finding("failed", str(error))
             except Exception as error:
-                finding = Finding("failed", _describe_error(error), fix)
+                finding = Finding("failed", _describe_error(error), _REINSTALL if isinstance(error, ImportError) else fix)
             if finding.status == "failed":
                 self.failed.add(name)
             yield name, replace(finding, detail=self._shareable(finding.detail))

@@ -30,6 +30,7 @@ HAS_GPU = torch.cuda.is_available()
 SMALL, LARGE = "Qwen3-0.6B", "Qwen3-4B"
 LORA = {"learner.learning_rate": 1e-3}
 WHOLE = {"model.lora_rank": 0, "learner.learning_rate": 3e-4}
+UNMEASURED = {"eval.size": 0, "eval.measure": "none"}
 
 
 def needs(gpus=1, *packages, gigabytes=0):
@@ -91,7 +92,7 @@ def worst_gap(run):
     ],
 )
 def test_updates_move_the_model_and_the_engine_keeps_up(train, model, unsaved, size, dtype, weights):
-    settings = weights | {"model.dtype": dtype, "rollout.max_tokens": 16, "learner.kl": 0.001, "eval.size": 0}
+    settings = weights | UNMEASURED | {"model.dtype": dtype, "rollout.max_tokens": 16, "learner.kl": 0.001}
     run = train(settings, model=model(size), reward=low_ids, steps=3)
     assert all(line["grad_norm"] > 0 for line in run.metrics)
     assert worst_gap(run) < 0.05
@@ -120,7 +121,7 @@ def test_shared_prefixes_run_on_the_fused_kernel_with_the_plain_paths_gradient(m
     "name", [pytest.param(name, marks=() if name == "Gemma 3" else pytest.mark.gpu) for name in FAMILIES]
 )
 def test_each_family_trains_in_bfloat16(train, family, name):
-    run = train(LORA | {"model.dtype": "bfloat16", "eval.size": 0}, model=family(name), reward=low_ids)
+    run = train(LORA | UNMEASURED | {"model.dtype": "bfloat16"}, model=family(name), reward=low_ids)
     assert all(line["grad_norm"] > 0 for line in run.metrics)
     assert worst_gap(run) < 0.1
 
@@ -213,8 +214,8 @@ def test_the_doctor_finds_that_this_machine_can_train(cli):
 )
 def test_a_run_learns_and_resumes(model, tmp_path, gpus, settings):
     """At this learning rate, stale weights in the engine would pass the limit on `logprob_gap` and stop the run."""
-    sizes = {"rollout.prompts": 4, "rollout.max_tokens": 8, "eval.size": 0}
-    settings = settings | sizes | {"cluster.gpus": gpus, "learner.learning_rate": 0.005}
+    sizes = {"rollout.prompts": 4, "rollout.max_tokens": 8}
+    settings = settings | UNMEASURED | sizes | {"cluster.gpus": gpus, "learner.learning_rate": 0.005}
     run = rlme.train(model=model("tiny"), reward=low_ids, steps=6, settings=settings, out=tmp_path / "run")
     run = rlme.train(resume=run, reward=low_ids, steps=8)
     assert run.info["engine"] == settings.get("rollout.engine", "vllm")
