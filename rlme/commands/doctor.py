@@ -34,15 +34,15 @@ _LARGEST_PRODUCT_ERROR = 0.02  # relative; bfloat16's rounding gives about 0.003
 # Open questions, so that even a well-trained model's replies differ, and there is a gradient.
 _QUESTIONS = ("Invent a name for a cat.", "Begin a story.", "Name any three things.", "Make up a proverb.")
 _TRIAL_RUN = {
-    "steps": 2,  # the second samples from the updated weights
     "reward": "random",
     "rollout.prompts": len(_QUESTIONS),
     "rollout.samples": 4,
     "rollout.max_tokens": 16,
-    "learner.kl": 0.001,  # so that the run measures how far the update moved the model
     "eval.size": 0,
     "cluster.address": "local",
 }
+# No --set changes these. The second step samples from the updated weights, and the KL measures how far they moved.
+_FIXED_ASSIGNMENTS = ("steps=2", "learner.kl=0.001")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Checkup:
             "learner.learning_rate": 1e-3 if self.has_own_model else 1e-2,
         }
         given_values = {key: value for key, value in flags.values.items() if value is not None}
-        self.flags = replace(flags, values=values | given_values)
+        self.flags = replace(flags, values=values | given_values, assignments=[*flags.assignments, *_FIXED_ASSIGNMENTS])
         self.config = resolve(self.flags)  # a mistake in the flags is refused before any check
         self.failed: set[str] = set()
 
@@ -225,13 +225,12 @@ class Checkup:
         run = train_from_flags(flags, PythonObjects(), out=self.folder / "run")
         assert run is not None
 
-        before = run.metrics[0]
-        after = run.metrics[-1]
-        if not before["grad_norm"] or after.get("kl") == 0:
+        before, after = run.metrics
+        if not before["grad_norm"] or not after["kl"]:
             return Finding("failed", "the update did not change the model", "Drop any --set, or else report this.")
         return Finding(
             "ok",
-            f"an update moved the model by a KL of {after.get('kl', float('nan')):.2g}; "
+            f"an update moved the model by a KL of {after['kl']:.2g}; "
             f"the engine's gap to the learner was {before['logprob_gap']:.1g} before it "
             f"and {after['logprob_gap']:.1g} after",
         )
