@@ -62,7 +62,7 @@ def doctor(flags: Flags) -> dict[str, Any]:
         checkup = Checkup(flags, Path(folder))
         printer.say("Trying this machine. For a bug report, paste all that follows.\n")
         caches = {name: str(Path(folder, name.lower())) for name in _CACHE_VARIABLES}
-        with temporary_environment(caches):
+        with temporary_environment(caches | {"TMPDIR": folder}):  # a worker that is killed leaves its files
             for name, finding in checkup.run():
                 findings[name] = asdict(finding)
                 printer.say(f"{name:<11}{finding.status:<9}{finding.detail}", _STYLES.get(finding.status, ""))
@@ -112,7 +112,9 @@ class Checkup:
             except RlmeError as error:
                 finding = Finding("failed", str(error))
             except Exception as error:
-                finding = Finding("failed", _describe_error(error), _REINSTALL if isinstance(error, ImportError) else fix)
+                finding = Finding(
+                    "failed", _describe_error(error), _REINSTALL if isinstance(error, ImportError) else fix
+                )
             if finding.status == "failed":
                 self.failed.add(name)
             yield name, replace(finding, detail=self._shareable(finding.detail))
