@@ -11,6 +11,7 @@ from rlme.data.dataset import batch_indices, load_splits
 from rlme.data.prompts import Prompt, Prompts
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine, gpu_names
+from rlme.models.devices import automatic_dtype
 
 Settings = Mapping[str, Any]
 
@@ -19,7 +20,10 @@ _COMMON = {"eval.size": 0, "checkpoint.every": 0, "seed": 1}
 
 
 def config_of(settings: Settings) -> Config:
-    return choose_engine(resolve(Flags(setup="small", values=settings)), len(gpu_names()))[0]
+    """The settings in full, with this machine's precision and engine written in."""
+    values = {"model.dtype": automatic_dtype(), **settings}
+    config, _ = choose_engine(resolve(Flags(setup="small", values=values)), len(gpu_names()))
+    return config
 
 
 def small(steps: int) -> Settings:
