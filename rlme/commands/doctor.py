@@ -146,9 +146,9 @@ class Checkup:
     def _device(self) -> Finding:
         import torch
 
-        from rlme.models.devices import best_device
+        from rlme.models.devices import device_for
 
-        device = best_device()
+        device = device_for(self.config)
         torch.ones(1, device=device).sum().item()  # fails where torch has no kernels for this card
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(0)
@@ -172,12 +172,12 @@ class Checkup:
             return Finding("skipped", "it needs a device")
         import torch
 
-        from rlme.models.devices import best_device, compute_dtype
+        from rlme.models.devices import compute_dtype, device_for
 
         dtype = compute_dtype(self.config.model)
         matrix = torch.randn(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         exact = matrix @ matrix
-        rounded = matrix.to(dtype).to(best_device())
+        rounded = matrix.to(dtype).to(device_for(self.config))
         error = (((rounded @ rounded).cpu() - exact).norm() / exact.norm()).item()
         detail = f"{str(dtype).removeprefix('torch.')}; a matrix product is off by {error:.1g} of its size"
         if error < _LARGEST_PRODUCT_ERROR:
