@@ -10,18 +10,19 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import pickle
 import pkgutil
-import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 import psutil
@@ -29,8 +30,8 @@ import psutil
 from rlme.core import RlmeError
 from rlme.core.shortages import explain_shortages
 
-_STDOUT = 1
-_STDERR = 2
+_STDIN = 0
+_CHILD_PROGRAM = "import sys; from rlme.cluster.hosts import serve_driver; serve_driver(int(sys.argv[1]))"
 
 
 class ProcessDied(Exception):
@@ -180,60 +181,82 @@ class _RayFuture:
 class ChildHost(Host):
     """Holds a worker in a child process, with no Ray.
 
-    It is for vLLM, which cannot share a process with the learner.
+    It is for vLLM, which cannot share a process with the learner. The child is a new program, since
+    one that `multiprocessing` spawns would run the user's script again.
     """
 
     def __init__(self) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.connection, child_end = multiprocessing.Pipe()
+        with child_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _CHILD_PROGRAM, str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdin=subprocess.PIPE,  # never written to: its end tells the child that the driver is gone
+                # Errors come back as exceptions; the rest of the output is library noise.
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is the driver's to handle
+            )
+        self.caller = ThreadPoolExecutor(1)  # makes the calls in order, while the driver goes on
         self.last_call: Future[TimedResult] | None = None
 
     def call(self, method: str, *arguments: Any) -> HostFuture:
-        try:
-            future = self.pool.submit(_run_in_child, method, *arguments)
-        except BrokenProcessPool as error:
-            # The child has died already. As on Ray, that is raised when the result is asked for.
-            future = Future()
-            future.set_exception(error)
-        self.last_call = future
-        return _ChildFuture(future)
+        self.last_call = self.caller.submit(self._ask_child, method, *arguments)
+        return self.last_call
 
     def stop(self) -> None:
         is_busy = self.last_call is not None and not self.last_call.done()
         if is_busy:
-            for process in self.pool._processes.values():
-                process.kill()
-        self.pool.shutdown(cancel_futures=True)
+            self.process.kill()
+        self.caller.shutdown(cancel_futures=True)
+        self.connection.close()  # on which an idle child cleans up and ends
+        self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
 
-
-@dataclass(frozen=True)
-class _ChildFuture:
-    future: Future[TimedResult]
-
-    def result(self, timeout: float) -> TimedResult:
+    def _ask_child(self, *call: Any) -> TimedResult:
         try:
-            return self.future.result(timeout)
-        except BrokenProcessPool as error:
+            self.connection.send(call)
+            answer = self.connection.recv()
+        except (EOFError, OSError) as error:
             raise ProcessDied from error
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
 
-def _run_in_child(method: str, *arguments: Any) -> TimedResult:
-    return _child_holder().run(method, *arguments)
-
-
-@cache
-def _child_holder() -> _Holder:
-    """Return the child process's one holder. The first call also sets the process up."""
+def serve_driver(file_descriptor: int) -> None:
+    """The program of a `ChildHost`'s child: answer each call, until the driver closes the connection."""
     threading.Thread(target=_exit_with_the_driver, daemon=True).start()
-    # Ctrl-C reaches the whole process group, and is the driver's to handle.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Errors come back as exceptions; the rest of the output is library noise.
-    for stream in (_STDOUT, _STDERR):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    return _Holder()
+    os.set_inheritable(file_descriptor, False)  # or a process that the worker starts would hide its death
+    connection = Connection(file_descriptor)
+    holder = _Holder()
+    while True:
+        try:
+            call = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(holder.run(*call))
+        except Exception as error:
+            connection.send(_portable(error))
+
+
+def _portable(error: Exception) -> Exception:
+    """Return the error in a form that survives pickling, with its traceback as a note."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(str(error))
+    if not isinstance(error, RlmeError):
+        error.add_note(f"In the worker's process:\n{trace}")
+    return error
 
 
 def _exit_with_the_driver() -> None:
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os.read(_STDIN, 1)
     os._exit(1)
 
 
