@@ -5,15 +5,20 @@ name to `RolloutConfig.engine` in config/schema.py.
 """
 
 from importlib.util import find_spec
+from typing import Any
 
 from rlme.config import Config
 from rlme.core import UserError
+from rlme.engines.vllm_support import find_obstacle, longest_sequence
+from rlme.models.architectures import architecture_of
 
 # By name, so that only the worker that runs an engine imports it.
 ENGINES = {
     "transformers": "rlme.engines.transformers_engine:TransformersEngine",
     "vllm": "rlme.engines.vllm_engine:VllmEngine",
 }
+# The model types whose activations pass float16's largest number. vLLM refuses the same ones.
+OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def gpu_names() -> list[str]:
@@ -23,17 +28,29 @@ def gpu_names() -> list[str]:
 
 
 def choose_engine(
-    config: Config, gpus: int, *, assume_vllm: bool = False, vllm_obstacle: str = ""
+    config: Config,
+    gpus: int,
+    *,
+    model_config: Any = None,
+    trains: bool = True,
+    has_bfloat16: bool = True,
+    assume_vllm: bool = False,
+    vllm_obstacle: str = "",
 ) -> tuple[Config, str]:
     """Returns the settings with both choices written in, and the reason for that engine.
 
+    `model_config` is transformers' config of the model, and `has_bfloat16` is about the GPUs.
     `assume_vllm` is for a dry run that plans for another machine. `vllm_obstacle` says why vLLM cannot
-    run this model, if it cannot.
+    run this model, if the caller knows a reason.
     """
     has_vllm = assume_vllm or find_spec("vllm") is not None
-    dtype = config.model.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if gpus else "float32"
+    dtype = _choose_dtype(config, gpus, has_bfloat16, model_config)
+    wants_vllm = config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpus > 0)
+    if wants_vllm and has_vllm and model_config and not vllm_obstacle:
+        uses_lora = config.model.lora_rank > 0
+        vllm_obstacle = find_obstacle(model_config, dtype, uses_lora=uses_lora, reloads=trains and not uses_lora)
+        if config.rollout.max_tokens >= (limit := longest_sequence(model_config)):
+            vllm_obstacle = f"vLLM matches transformers on this model only up to {limit} tokens"
     if not vllm_obstacle and gpus and config.model.lora_rank and dtype == "float32":
         vllm_obstacle = "vLLM's GPU kernels for LoRA take no float32"
 
@@ -49,6 +66,46 @@ def choose_engine(
     if config.rollout.tensor_parallel > 1 and not (engine == "vllm" and gpus):
         raise UserError(f"rollout.tensor_parallel needs vLLM on GPUs, not {engine} ({reason}). Drop it.")
     return config.changed({"rollout.engine": engine, "model.dtype": dtype}), reason
+
+
+def choose_judge_engine(config: Config, name: str, model_config: Any) -> tuple[str, str]:
+    """Returns the engine for a judge with a worker of its own, and a note if that is not the one wanted."""
+    _check_float16(config.model.dtype, name, model_config)
+    is_automatic = config.judging.engine == "auto"
+    wanted_engine = config.rollout.engine if is_automatic else config.judging.engine
+    # A judge such as flan-t5 is small, and always runs on transformers.
+    if wanted_engine != "vllm" or model_config.is_encoder_decoder:
+        return "transformers", ""
+
+    obstacle = architecture_of(model_config).vllm_obstacle or find_obstacle(model_config, config.model.dtype)
+    if not obstacle:
+        return "vllm", ""
+    if not is_automatic:
+        raise UserError(f"The judge {name} cannot run on vLLM: {obstacle}. Drop judging.engine.")
+    return "transformers", f"The judge {name} runs on the transformers engine: {obstacle}."
+
+
+def _choose_dtype(config: Config, gpus: int, has_bfloat16: bool, model_config: Any) -> str:
+    dtype = config.model.dtype
+    if dtype == "bfloat16" and gpus and not has_bfloat16:
+        raise UserError("This GPU has no bfloat16. Set model.dtype to auto, which picks a precision that it has.")
+    if dtype != "auto":
+        _check_float16(dtype, config.model.name, model_config)
+        return dtype
+    if not gpus:
+        return "float32"
+    if has_bfloat16:
+        return "bfloat16"
+    return "float32" if _overflows_in_float16(model_config) else "float16"
+
+
+def _check_float16(dtype: str, name: str, model_config: Any) -> None:
+    if dtype == "float16" and _overflows_in_float16(model_config):
+        raise UserError(f"{name} overflows in float16. Set model.dtype to float32, or choose another model.")
+
+
+def _overflows_in_float16(model_config: Any) -> bool:
+    return model_config is not None and model_config.model_type in OVERFLOW_IN_FLOAT16
 
 
 def _automatic_engine(has_vllm: bool, gpus: int, vllm_obstacle: str) -> tuple[str, str]:

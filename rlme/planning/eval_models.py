@@ -78,7 +78,9 @@ class EvalModel:
             problems = self._load_dataset(source, size) if sources else self._load_own_held_out()
             self.datasets[source] = self._held_out_set(source, sample_in_order(problems, size or len(problems), seed=0))
         obstacle = self._tokenizer.architecture.vllm_obstacle
-        self.config, _ = choose_engine(self.config, hardware.gpus, vllm_obstacle=obstacle)
+        self.config, _ = choose_engine(
+            self.config, hardware.gpus, model_config=self._tokenizer.model_config, trains=False, vllm_obstacle=obstacle
+        )
 
     @contextmanager
     def load(self, hardware: Hardware) -> Iterator[Sampler]:

@@ -101,6 +101,8 @@ def make_plan(
         config, engine_reason = choose_engine(
             config,
             hardware.gpus,
+            model_config=tokenizer.model_config,
+            trains=trains,
             assume_vllm=bool(hardware.shortage),
             vllm_obstacle=tokenizer.architecture.vllm_obstacle,
         )

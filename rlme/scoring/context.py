@@ -76,7 +76,7 @@ class RewardContext:
             return self._endpoints[name]
         if name not in self.handles:
             needs_worker = name not in self._on_policy_engine
-            self.handles[name] = make_handle(name, self.config, self._engine_length, needs_worker)
+            self.handles[name] = make_handle(name, self.config, self._engine_length, needs_worker, self.warn)
         return self.handles[name]
 
     def reward(self, reward: Any) -> CheckedReward:

@@ -1,13 +1,15 @@
 """The handle through which a reward, in the driver, reads log-probs from a model on a worker."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlme.config import Config
 from rlme.core import LogprobQuery, Message, RlmeError, Tokens, TokenScorer, UserError
 from rlme.data.tokenizer import Tokenizer
+from rlme.engines.choice import choose_judge_engine
+from rlme.engines.vllm_support import longest_sequence
 
 POLICY_NAMES = ("self", "live")  # the policy with its initial weights, and as it trains
 
@@ -68,7 +70,9 @@ class ModelHandle:
         return limit
 
 
-def make_handle(name: str, config: Config, engine_length: int | None, needs_worker: bool) -> ModelHandle:
+def make_handle(
+    name: str, config: Config, engine_length: int | None, needs_worker: bool, warn: Callable[[str], None]
+) -> ModelHandle:
     """Open the tokenizer of the model that a reward names, and choose its engine and context length."""
     is_policy = name in POLICY_NAMES
     if is_policy and not config.model.name:
@@ -81,13 +85,17 @@ def make_handle(name: str, config: Config, engine_length: int | None, needs_work
         source = name
     tokenizer = Tokenizer(source, config.model.trust_remote_code)
 
-    wanted_engine = config.rollout.engine if config.judging.engine == "auto" else config.judging.engine
-    suits_vllm = not tokenizer.is_encoder_decoder and not tokenizer.architecture.vllm_obstacle
-    engine_name = "vllm" if wanted_engine == "vllm" and suits_vllm else "transformers"
+    engine_name: str = config.rollout.engine
+    if needs_worker:
+        engine_name, note = choose_judge_engine(config, name, tokenizer.model_config)
+        if note:
+            warn(note)
 
     max_length = tokenizer.context_length
     if engine_length and (is_policy or engine_name == "vllm"):
         max_length = min(max_length, engine_length)
+    if engine_name == "vllm":
+        max_length = min(max_length, longest_sequence(tokenizer.model_config))
     return ModelHandle(
         name=name,
         tokenizer=tokenizer,
