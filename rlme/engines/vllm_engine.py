@@ -5,23 +5,33 @@ vLLM takes over its process's threads and seeds, so this engine needs a process 
 
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from safetensors.numpy import save_file
 
 from rlme.config import Config
-from rlme.core import Completion, LogprobQuery, Request, RlmeError, Sampling, Tokens, UserError, Weights
+from rlme.core import Completion, LogprobQuery, Request, RlmeError, Sampling, Tokens, UserError, Weights, first_line
 from rlme.core.tokens import ADAPTER_FILE, TokenPair
+from rlme.engines import vllm_cpu, vllm_weights
+from rlme.engines.vllm_support import longest_sequence
+from rlme.models.architectures import load_model_config
+from rlme.models.loading import empty_model
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
-_CPU_KV_CACHE_BYTES = 2**30
 _SHORT_TARGET_TOKENS = 8  # a target up to this length is scored a token at a time
+
+# How vLLM says, as it starts, that the memory is taken, or that its own share is too small.
+_MEMORY_IS_TAKEN = re.compile(r"Free memory on device|Available memory on node|out of memory")
+_SHARE_IS_TOO_SMALL = re.compile(r"No available memory for the cache|available KV cache|available Mamba cache")
 
 # vLLM's sleep levels. Both drop the KV cache.
 _SLEEP_OFFLOADING_WEIGHTS = 1
@@ -38,25 +48,27 @@ class VllmEngine:
         vLLM's weight transfer, if weights are to come that way.
         """
         _keep_local()
-        from vllm import LLM
+        self.model_name = config.model.name
+        # Before vLLM starts, since it puts config classes of its own in the place of transformers'.
+        trust_remote_code = config.model.trust_remote_code
+        skeleton = empty_model(load_model_config(self.model_name, trust_remote_code), trust_remote_code)
+        self.longest_sequence = longest_sequence(skeleton.config)
+        max_length = min(max_length, self.longest_sequence)
 
-        on_gpu = torch.cuda.is_available()
-        device_options = gpu_options(config, sleeps, transfer) if on_gpu else _cpu_options()
-        lora_options = _lora_options(config.model.lora_rank)
-        self.llm = LLM(
-            config.model.name,
-            dtype=config.model.dtype,
-            trust_remote_code=config.model.trust_remote_code,
-            max_model_len=max_length,
-            enable_prefix_caching=True,
-            logprobs_mode="processed_logprobs",  # after the temperature, as in the learner
-            generation_config="vllm",  # not the checkpoint's top-k or penalty
-            **device_options,
-            **lora_options,
-        )
-        if config.model.lora_rank and not on_gpu:
-            self.llm.apply_model(_unwrap_head)
+        self.on_gpu = torch.cuda.is_available()
+        options = gpu_options(config, sleeps, transfer) if self.on_gpu else vllm_cpu.options(skeleton)
+        if not self.on_gpu:
+            vllm_cpu.use_plain_experts()
+        if config.model.lora_rank:
+            layers = vllm_weights.checkpoint_layer_names(skeleton)
+            self.llm = _start(config, max_length, options | _lora_options(config.model.lora_rank, layers))
+            find_names = partial(vllm_weights.vllm_layer_names, checkpoint_names=layers)
+            self.layer_names = self.llm.apply_model(find_names)[0]
+        else:
+            self.llm = _start(config, max_length, options)
+            self.llm.apply_model(partial(vllm_weights.accept_learners_weights, skeleton=skeleton))
 
+        self.adapter_version = 0
         self.lora_request: Any = None  # names the current adapter to vLLM
         self.sleeping_parts: list[str] = []
         self.has_transfer = False
@@ -153,6 +165,12 @@ class VllmEngine:
         self._wake("weights", "kv_cache")
         if not prompts:
             return []
+        longest = max(len(prompt) + setting["max_tokens"] for prompt, setting in zip(prompts, settings, strict=True))
+        if longest > self.longest_sequence:
+            raise UserError(
+                f"vLLM matches transformers on {self.model_name} only up to {self.longest_sequence} tokens, and a "
+                f"prompt with its reply may take {longest}. Lower rollout.max_tokens, or use --engine transformers."
+            )
         return self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
             [SamplingParams(detokenize=bool(setting.get("stop")), ignore_eos=True, **setting) for setting in settings],
@@ -191,31 +209,102 @@ class VllmEngine:
             self._load_adapter(weights)
         else:
             self._load_whole_model(weights)
+        if not weights.lora and not self.on_gpu:
+            self.llm.apply_model(vllm_cpu.repack_weights)
         self._wake("kv_cache")
         if not self.llm.reset_prefix_cache():
             raise RlmeError("vLLM could not clear its prefix cache, so it would mix old weights with new ones.")
 
     def _load_adapter(self, weights: Weights) -> None:
-        """Write the adapter to a folder, from which vLLM reads it, and remove the one before."""
+        """Put this adapter in the place of the one before, by way of a folder from which vLLM reads it."""
         from vllm.lora.request import LoRARequest
 
-        # vLLM caches an adapter by name, id and path, so each version gets new ones.
-        previous = self.lora_request
-        version = previous.lora_int_id + 1 if previous else 1
-        path = Path(self.adapter_folder.name, str(version))
-        path.mkdir()
-        save_file(dict(weights.tensors), path / ADAPTER_FILE)
-        (path / "adapter_config.json").write_text(json.dumps(weights.lora))
+        if self.lora_request:
+            self.llm.llm_engine.remove_lora(self.lora_request.lora_int_id)
+            shutil.rmtree(self.lora_request.lora_path)
+            self.lora_request = None
+        tensors = vllm_weights.rename_adapters(weights.tensors, self.layer_names)
+        if not tensors:  # nothing has been learnt yet
+            return
 
-        if previous:
-            self.llm.llm_engine.remove_lora(previous.lora_int_id)
-            shutil.rmtree(previous.lora_path)
-        self.lora_request = LoRARequest(f"policy-{version}", version, str(path))
+        # vLLM caches an adapter by name, id and path, so each version gets new ones.
+        self.adapter_version += 1
+        path = Path(self.adapter_folder.name, str(self.adapter_version))
+        path.mkdir()
+        save_file(tensors, path / ADAPTER_FILE)
+        (path / "adapter_config.json").write_text(json.dumps(weights.lora))
+        self.lora_request = LoRARequest(f"policy-{self.adapter_version}", self.adapter_version, str(path))
+        if problem := self._activate_adapter():
+            raise RlmeError(
+                f"vLLM cannot apply all of the adapter to {self.model_name} ({problem}), so it would not serve "
+                "the trained model. Use --engine transformers."
+            )
+
+    def _activate_adapter(self) -> str:
+        """Have vLLM read the adapter now. Say what went wrong, unless every part of it reached a layer."""
+        try:
+            self.llm.llm_engine.add_lora(self.lora_request)
+        except ValueError as error:
+            return first_line(error)
+        ignored = self.llm.apply_model(partial(vllm_weights.ignored_adapters, adapter_id=self.adapter_version))[0]
+        return f"it has no layer for {len(ignored)} of its parts, such as {ignored[0]}" if ignored else ""
 
     def _load_whole_model(self, weights: Weights) -> None:
         tensors = ((name, torch.tensor(array)) for name, array in weights.tensors.items())
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-        self.llm.apply_model(_refresh_tied_head)
+
+
+def _start(config: Config, max_length: int, options: dict[str, Any]) -> Any:
+    """Make the `vllm.LLM`, or say in one message why it did not start."""
+    from vllm import LLM
+
+    if config.rollout.max_sequences != "auto":
+        options = options | {"max_num_seqs": config.rollout.max_sequences}
+    try:
+        return LLM(
+            config.model.name,
+            dtype=config.model.dtype,
+            trust_remote_code=config.model.trust_remote_code,
+            max_model_len=max_length,
+            logprobs_mode="processed_logprobs",  # after the temperature, as in the learner
+            generation_config="vllm",  # not the checkpoint's top-k or penalty
+            hf_overrides=_with_float32_head,
+            language_model_only=True,  # no vision tower, and no image processor
+            # Mistral publishes a second format beside the learner's, with other names, and vLLM prefers it.
+            config_format="hf",
+            load_format="hf",
+            tokenizer_mode="hf",
+            **options,
+        )
+    except (ValueError, RuntimeError) as error:
+        if message := _explain_failed_start(error, config, max_length):
+            raise UserError(message) from error
+        raise
+
+
+def _explain_failed_start(error: Exception, config: Config, max_length: int) -> str:
+    name = config.model.name
+    if _SHARE_IS_TOO_SMALL.search(str(error)):
+        return (
+            f"vLLM's share of the memory cannot hold {name} and a cache for sequences of {max_length} tokens. "
+            "Raise rollout.gpu_memory, lower rollout.max_tokens or rollout.max_sequences, or choose a smaller model."
+        )
+    if _MEMORY_IS_TAKEN.search(str(error)):
+        return (
+            f"There is too little free memory for vLLM to start {name}. Stop other programs that use it, "
+            "lower rollout.gpu_memory or rollout.max_sequences, or choose a smaller model."
+        )
+    if isinstance(error, ValueError):  # how vLLM refuses a model or a setting
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else first_line(error)
+        return f"vLLM cannot serve {name} here ({reason}). Use --engine transformers."
+    return ""
+
+
+def _with_float32_head(model_config: Any) -> Any:
+    """Ask for float32 logits. In 16 bits a judge's close verdicts would tie."""
+    model_config.head_dtype = "float32"
+    model_config.get_text_config().head_dtype = "float32"  # which a model with a vision tower reads
+    return model_config
 
 
 def _keep_local() -> None:
@@ -242,35 +331,26 @@ def gpu_options(config: Config, sleeps: bool, transfer: str) -> dict[str, Any]:
     """Return the arguments of `vllm.LLM` that are for GPUs alone."""
     options: dict[str, Any] = {
         "gpu_memory_utilization": config.rollout.gpu_memory,
+        "enable_prefix_caching": True,
         "enable_sleep_mode": sleeps,
     }
     if config.rollout.tensor_parallel > 1:
         options["tensor_parallel_size"] = config.rollout.tensor_parallel
         options["distributed_executor_backend"] = "mp"
-    if not config.model.lora_rank:
-        # The learner's head is float32 too, and a judge's small odds need that precision.
-        options["hf_overrides"] = {"head_dtype": "float32"}
     if transfer:
         options["weight_transfer_config"] = {"backend": transfer}
     return options
 
 
-def _cpu_options() -> dict[str, Any]:
-    return {
-        # On the CPU, a seeded request crashes vLLM if its prefill is split over two passes.
-        "enable_chunked_prefill": False,
-        "enforce_eager": True,
-        "kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES,
-    }
-
-
-def _lora_options(rank: int) -> dict[str, Any]:
+def _lora_options(rank: int, layers: dict[str, str]) -> dict[str, Any]:
     if rank > _LORA_RANKS[-1]:
         raise UserError(f"vLLM serves LoRA ranks up to {_LORA_RANKS[-1]}. Lower model.lora_rank.")
-    if not rank:
-        return {}
-    reserved_rank = min(size for size in _LORA_RANKS if size >= rank)
-    return {"enable_lora": True, "max_lora_rank": reserved_rank}
+    return {
+        "enable_lora": True,
+        "max_lora_rank": min(size for size in _LORA_RANKS if size >= rank),
+        # Left alone, vLLM also keeps room for adapters on the head, the embeddings and every expert.
+        "lora_target_modules": sorted({name.rpartition(".")[2] for name in [*layers, *layers.values()]}),
+    }
 
 
 def _sample_settings(sampling: Sampling, seed: int) -> dict[str, Any]:
@@ -296,26 +376,3 @@ def _completion(result: Any, sampling: Sampling) -> Completion:
 def _pick_logprobs(tokens: Tokens, candidates: Sequence[Any]) -> list[float]:
     """Read each token's log-prob from vLLM's candidates at its position, a dict by token id."""
     return [by_token[token].logprob for token, by_token in zip(tokens, candidates, strict=True)]
-
-
-def _refresh_tied_head(model: Any) -> None:
-    """Pack the output layer's weight anew after a reload.
-
-    On the CPU that layer computes from a packed copy, which a reload of tied embeddings leaves
-    stale.
-    """
-    for module in model.modules():
-        if type(module).__name__ == "ParallelLMHead" and hasattr(module, "cpu_linear"):
-            module.quant_method.process_weights_after_loading(module)
-
-
-def _unwrap_head(model: Any) -> None:
-    """Take LoRA's wrapper off the output layer, which we never adapt.
-
-    On the CPU that wrapper fails on `prompt_logprobs`.
-    """
-    for module in list(model.modules()):
-        processor = getattr(module, "logits_processor", None)
-        unwrapped = getattr(processor, "base_layer", None)
-        if unwrapped:
-            module.logits_processor = unwrapped
