@@ -51,11 +51,12 @@ def sleep_transfer_and_sample(config, tensors):
     return was_asleep, engine.generate(requests, sampling)[0][0]
 
 
-def test_an_engine_sleeps_takes_a_transfer_and_wakes_with_the_new_weights(tiny):
-    config = config_for(tiny("qwen3"), WHOLE)
+@pytest.mark.parametrize("name", ["Qwen3", pytest.param("Qwen3-MoE", marks=pytest.mark.slow)])
+def test_an_engine_sleeps_takes_a_transfer_and_wakes_with_the_new_weights(family, name):
+    config = config_for(family(name), WHOLE)
     weights = perturb(Learner(config)).weights()
     was_asleep, reply = run_in_new_process(sleep_transfer_and_sample, config, weights.tensors)
-    expected = reference_logprobs(load_reference(tiny("qwen3"), weights), (5, 6, 7), reply.tokens)
+    expected = reference_logprobs(load_reference(family(name), weights), (5, 6, 7), reply.tokens)
     assert was_asleep and reply.logprobs == pytest.approx(expected.tolist(), abs=3e-4)
 
 
