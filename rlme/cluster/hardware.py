@@ -16,16 +16,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlme.cluster.placement import Machine
+from rlme.cluster.placement import Card, Machine
 from rlme.cluster.private_ray import QUIET_RAY, keeping_sigterm, temporary_environment
 from rlme.config import Config
 from rlme.config.files import DEFAULT_SETUP
 from rlme.core import UserError, first_line
-from rlme.engines.choice import gpu_names
 
 _RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set inside a job of `ray job submit`
 _SECONDS_TO_CONNECT = 10
 _HIGHEST_PORT = 2**16 - 1
+_SECONDS_TO_DESCRIBE_CARDS = 300  # a node must first start a process, and import torch
+_FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
+_IMAGINED_CARD = Card(memory=80 * 2**30, capability=(9, 0))  # an H100, for a dry run where there is no GPU
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Hardware:
     def is_cluster(self) -> bool:
         return bool(self.machines[0].node)
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """False if any of the GPUs is too old to compute in bfloat16, as a T4 is."""
+        return all(card.capability >= _FIRST_WITH_BFLOAT16 for machine in self.machines for card in machine.cards)
+
 
 @contextmanager
 def find_hardware(config: Config, dry_run: bool) -> Iterator[Hardware]:
@@ -48,7 +55,7 @@ def find_hardware(config: Config, dry_run: bool) -> Iterator[Hardware]:
     A dry run plans for the GPUs that the settings need, even where they are missing.
     """
     with _joined_cluster(config) as is_cluster:
-        machines = _cluster_machines() if is_cluster else [_this_machine()]
+        machines = _cluster_machines() if is_cluster else [this_machine()]
         available_gpus = sum(machine.gpus for machine in machines)
         shortage = _describe_shortage(config, available_gpus, is_cluster)
         if shortage and not dry_run:
@@ -61,9 +68,11 @@ def find_hardware(config: Config, dry_run: bool) -> Iterator[Hardware]:
         else:
             gpus = available_gpus
         if shortage:
-            machines = [replace(machines[0], gpus=gpus)]
+            cards = tuple(card for machine in machines for card in machine.cards)
+            machines = [replace(machines[0], gpus=gpus, cards=cards or (_IMAGINED_CARD,))]
         if not config.cluster.ray:
             gpus = min(1, gpus)
+            machines = [with_first_card(machines[0])]
         yield Hardware(machines, gpus, shortage)
 
 
@@ -82,10 +91,25 @@ def _describe_shortage(config: Config, available_gpus: int, is_cluster: bool) ->
     return ""
 
 
-def _this_machine() -> Machine:
+def find_cards() -> tuple[Card, ...]:
+    """Describe the GPUs that this process sees. Apple's is not among them: it has no memory of its own."""
     import torch
 
-    return Machine("this machine", cores=torch.get_num_threads(), gpus=len(gpu_names()))
+    # Reading a card's properties makes no CUDA context, which would take some of its memory.
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return tuple(Card(card.total_memory, (card.major, card.minor)) for card in cards)
+
+
+def this_machine() -> Machine:
+    import torch
+
+    cards = find_cards()
+    return Machine("this machine", cores=torch.get_num_threads(), gpus=len(cards), cards=cards)
+
+
+def with_first_card(machine: Machine) -> Machine:
+    """Without Ray every model goes on the first GPU, so the others do not matter."""
+    return replace(machine, cards=machine.cards[:1])
 
 
 def _cluster_machines() -> list[Machine]:
@@ -101,8 +125,34 @@ def _cluster_machines() -> list[Machine]:
     machines.sort(key=lambda machine: (machine.node != driver_node, machine.name))
     usable = [machine for machine in machines if machine.cores or machine.gpus]
     if usable:
-        return usable
-    return [replace(machines[0], cores=_this_machine().cores)]
+        return _with_cards(usable)
+    return [replace(machines[0], cores=this_machine().cores)]
+
+
+def _with_cards(machines: list[Machine]) -> list[Machine]:
+    """Have each node with GPUs describe them, since Ray knows only their number."""
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # A task that reserves nothing runs even on a busy node, and sees all its cards.
+    task = ray.remote(num_cpus=0, max_calls=1)(find_cards)
+    answers = {}
+    for machine in machines:
+        if machine.gpus:
+            on_node = NodeAffinitySchedulingStrategy(machine.node, soft=False)
+            answers[machine] = task.options(scheduling_strategy=on_node).remote()
+
+    cards = {}
+    for machine, answer in answers.items():
+        try:
+            cards[machine] = ray.get(answer, timeout=_SECONDS_TO_DESCRIBE_CARDS)
+        except RayError as error:
+            raise UserError(
+                f"The node {machine.name} could not describe its GPUs ({first_line(error)}). "
+                "Give every node the same Python environment, with rlme in it."
+            ) from None
+    return [replace(machine, cards=cards.get(machine, ())) for machine in machines]
 
 
 def _machine_of(node: dict[str, Any]) -> Machine:

@@ -1,14 +1,14 @@
 """Decides which worker goes on which GPU or machine.
 
-It starts nothing, so a dry run can show its result. `hardware` finds the machines beforehand, and
-`startup` starts the workers afterwards. With one GPU, for example:
+It starts nothing, so a dry run can show its result. `hardware` finds the machines beforehand. Afterwards,
+planning/sizing.py divides each card's memory, and `startup` starts the workers. With one GPU, for example:
 
     placement = place_workers(config, [Machine("here", cores=16, gpus=1)], 1, max_length=512, judges=[])
     [job.name for job in placement.devices[0].jobs]  # ["learner", "rollout worker 1"]
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlme.config import Config
@@ -16,9 +16,14 @@ from rlme.core import UserError
 from rlme.engines.choice import ENGINES
 
 _LEARNER_CLASS = "rlme.learner.learner:Learner"
-# The share of a GPU's memory that its engines divide among them, where rollout.gpu_memory is auto.
-_ENGINE_MEMORY_BESIDE_A_LEARNER = 0.3
-_ENGINE_MEMORY_ALONE = 0.85
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a GPU can hold and do."""
+
+    memory: int  # in bytes: all of it, whatever is in use
+    capability: tuple[int, int]  # CUDA's compute capability
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Machine:
     cores: int
     gpus: int
     node: str = ""  # Ray's id, in a cluster that was joined
+    cards: tuple[Card, ...] = ()  # empty where its GPUs cannot be seen
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class JudgeModel:
     model: str
     engine: str
     max_length: int
+    is_policy: bool = False  # the untrained policy, which with LoRA its own engine could serve
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ class Job:
     # It holds state or links that only a restart of all the learners brings back.
     restarts_with_learners: bool = False
 
+    @property
+    def is_vllm(self) -> bool:
+        return self.worker_class == ENGINES["vllm"]
+
 
 @dataclass
 class Device:
@@ -62,6 +73,7 @@ class Device:
     cores: int
     node: str = ""
     jobs: list[Job] = field(default_factory=list)
+    memory: int = 0  # of each of its GPUs, in bytes; 0 where there is no card to measure
 
     @property
     def is_learner_gpu(self) -> bool:
@@ -130,16 +142,19 @@ def place_workers(
     _add_judges(devices, config, judges)
     used_devices = [device for device in devices if device.jobs]
     for device in used_devices:
-        _divide_gpu_memory(device)
+        _check_shares_of_memory(device)
     return Placement(used_devices, transfer)
 
 
-def place_judges(config: Config, judges: Sequence[JudgeModel]) -> Placement:
-    """Put judges on this machine, for a command that loads no policy."""
-    device = Device("this machine", gpus=0, cores=1)
+def place_judges(config: Config, machine: Machine, judges: Sequence[JudgeModel]) -> Placement:
+    """Put judges on one machine, and on its first GPU if it has one, for a command that loads no policy."""
+    if machine.gpus:
+        (device,) = _gpu_devices([1], [machine], 1)
+    else:
+        device = Device(machine.name, 0, machine.cores)
     for number, judge in enumerate(judges, 1):
         device.jobs.append(_judge_job(config, number, judge, sleeps=False))
-    _divide_gpu_memory(device)
+    _check_shares_of_memory(device)
     return Placement([device])
 
 
@@ -213,12 +228,14 @@ def _gpu_devices(widths: Sequence[int], machines: Sequence[Machine], gpus: int) 
     total_cores = sum(machine.cores for machine in machines if machine.gpus)
     total_gpus = sum(machine.gpus for machine in machines)
     cores_per_gpu = total_cores // max(gpus, total_gpus)
+    # Ray chooses which card a worker gets, so every worker must fit on the smallest.
+    memory = min((card.memory for machine in machines for card in machine.cards), default=0)
     devices = []
     first_gpu = 0
     for width in widths:
         last_gpu = first_gpu + width - 1
         name = f"GPU {first_gpu}" if width == 1 else f"GPUs {first_gpu} to {last_gpu}"
-        devices.append(Device(name, gpus=width, cores=cores_per_gpu * width))
+        devices.append(Device(name, gpus=width, cores=cores_per_gpu * width, memory=memory))
         first_gpu += width
     return devices
 
@@ -277,18 +294,9 @@ def _engine_job(role: str, number: int, config: Config, max_length: int, sleeps:
     )
 
 
-def _divide_gpu_memory(device: Device) -> None:
-    """Give each engine on the device a number for `rollout.gpu_memory`, and check that it fits."""
-    engines = [job for job in device.jobs if job.role != "learner"]
-    vllm_engines = [job for job in engines if job.config.rollout.engine == "vllm"]
-    budget = _ENGINE_MEMORY_BESIDE_A_LEARNER if device.is_learner_gpu else _ENGINE_MEMORY_ALONE
-    for index, job in enumerate(device.jobs):
-        if job.role == "learner":
-            continue
-        share = job.config.rollout.gpu_memory
-        if share == "auto":
-            share = round(budget / len(engines), 3)
-        if device.gpus and share * len(vllm_engines) > 1:
-            raise UserError(f"{len(engines)} engines share {device.name}. Lower rollout.gpu_memory, or set it to auto.")
-        config = job.config.changed({"rollout.gpu_memory": share})
-        device.jobs[index] = replace(job, config=config)
+def _check_shares_of_memory(device: Device) -> None:
+    """Refuse a user's `rollout.gpu_memory` where the engines on one card would take more than all of it."""
+    engines = [job for job in device.jobs if job.is_vllm]
+    shares = [job.config.rollout.gpu_memory for job in engines]
+    if device.gpus and sum(share for share in shares if share != "auto") > 1:
+        raise UserError(f"{len(engines)} engines share {device.name}. Lower rollout.gpu_memory, or set it to auto.")

@@ -130,7 +130,7 @@ def _start(flags: Flags, objects: PythonObjects, out: str | Path | None, dry_run
         display.table({**summarise(plan), "folder": str(path)})
         show_example(plan, display)
         if dry_run:
-            from rlme.planning.memory import describe_placement  # it imports torch's models
+            from rlme.planning.placement_text import describe_placement  # it imports torch's models
 
             display.say(f"\n{describe_placement(plan)}\n\n{to_toml(plan.config)}")
             return None

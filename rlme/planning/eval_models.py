@@ -2,14 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from rlme.cluster.hardware import Hardware
-from rlme.cluster.placement import place_workers
+from rlme.cluster.placement import Placement
 from rlme.config import Config, Flags
 from rlme.config.schema import LATEST_RULES
 from rlme.config.tables import lookup
@@ -30,6 +30,7 @@ from rlme.engines.choice import choose_engine
 from rlme.monitor.held_out import HeldOutSet
 from rlme.planning.checks import announce_code
 from rlme.planning.eval_settings import eval_config, trained_rewards_to_read
+from rlme.planning.fitting import Workload, fit_workers
 from rlme.planning.launch import judges_to_place, load_models, with_builtin_model
 from rlme.planning.merging import write_whole_model
 from rlme.reporting.terminal import Display
@@ -81,6 +82,7 @@ class EvalModel:
         self.config, _ = choose_engine(
             self.config, hardware.gpus, model_config=self._tokenizer.model_config, trains=False, vllm_obstacle=obstacle
         )
+        self._place(self.config, hardware, self._display.warn)  # a model that cannot fit is refused before any loads
 
     @contextmanager
     def load(self, hardware: Hardware) -> Iterator[Sampler]:
@@ -96,16 +98,26 @@ class EvalModel:
                 config = config.changed({"model.name": str(folder)})
             adapters = self.saved.read_weights() if self.saved and self._lora_rank else None
 
-            longest_episode = max(dataset.prompts.max_episode_tokens for dataset in self.datasets.values())
-            max_length = min(self._tokenizer.context_length, longest_episode)
-            judges = judges_to_place(self._context)
-            placement = place_workers(config, hardware.machines, hardware.gpus, max_length, judges, learn=False)
+            placement = self._place(config, hardware, _ignore_warning)
             models = stack.enter_context(
                 load_models(placement, self._context, on_ray=config.cluster.ray, on_cluster=hardware.is_cluster)
             )
             if adapters:
                 models.engines.load(adapters)
             yield Sampler(self.config, self._tokenizer, models.engines)
+
+    def _place(self, config: Config, hardware: Hardware, warn: Callable[[str], None]) -> Placement:
+        all_prompts = [dataset.prompts for dataset in self.datasets.values()]
+        longest_episode = max(prompts.max_episode_tokens for prompts in all_prompts)
+        workload = Workload(
+            config=config.changed({"eval.size": max(map(len, all_prompts))}),  # what an engine gets at once
+            hardware=hardware,
+            judges=judges_to_place(self._context),
+            max_length=min(self._tokenizer.context_length, longest_episode),
+            prompt_tokens=max(prompts.longest for prompts in all_prompts),
+            task="sample",
+        )
+        return fit_workers(workload, warn)
 
     def _held_out_set(self, source: str, problems: Sequence[Problem]) -> HeldOutSet:
         warn = self._display.warn
@@ -200,4 +212,4 @@ def _base_model_name(name: str, saved: SavedWeights | None) -> str:
 
 
 def _ignore_warning(message: str) -> None:
-    """The run gave these warnings when it first read its data."""
+    """For warnings that were given before: by the run when it first read its data, or by `prepare`."""

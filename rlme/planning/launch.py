@@ -5,14 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlme.cluster.engine_pool import EnginePool
+from rlme.cluster.hardware import Hardware, this_machine, with_first_card
 from rlme.cluster.learner_pool import LearnerPool
-from rlme.cluster.placement import JudgeModel, Placement, place_judges
+from rlme.cluster.placement import JudgeModel, Placement
 from rlme.cluster.startup import start_workers
 from rlme.cluster.worker import Worker
 from rlme.config import Config
 from rlme.core.names import BUILTIN
 from rlme.models.architectures import find_builtin_model
+from rlme.planning.fitting import Workload, fit_workers
 from rlme.scoring.context import RewardContext
+from rlme.scoring.handles import POLICY_NAMES
+
+_USUAL_PROMPT_TOKENS = 1024  # for judges that load before they have seen any prompt
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,25 @@ def load_judges(context: RewardContext) -> Iterator[None]:
     if not context.handles:
         yield
         return
-    placement = place_judges(context.config, judges_to_place(context))
-    with load_models(placement, context, on_ray=False):
+    machine = with_first_card(this_machine())
+    workload = Workload(
+        config=context.config,
+        hardware=Hardware([machine], min(1, machine.gpus)),
+        judges=judges_to_place(context),
+        prompt_tokens=_USUAL_PROMPT_TOKENS,
+        task="score",
+    )
+    with load_models(fit_workers(workload, context.warn), context, on_ray=False):
         yield
 
 
 def judges_to_place(context: RewardContext) -> list[JudgeModel]:
     """The models that rewards asked for, and that need a worker each."""
-    handles = [handle for handle in context.handles.values() if handle.needs_worker]
-    return [JudgeModel(handle.tokenizer.name, handle.engine_name, handle.max_length) for handle in handles]
+    return [
+        JudgeModel(handle.tokenizer.name, handle.engine_name, handle.max_length, handle.name in POLICY_NAMES)
+        for handle in context.handles.values()
+        if handle.needs_worker
+    ]
 
 
 def with_builtin_model(config: Config) -> Config:

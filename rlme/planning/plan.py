@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from rlme.cluster.hardware import Hardware, find_hardware
-from rlme.cluster.placement import Placement, place_workers
+from rlme.cluster.placement import Placement
 from rlme.config import Config, Flags
 from rlme.core import UserError
 from rlme.data.dataset import fingerprint, load_splits, with_labelled_share
@@ -20,6 +20,7 @@ from rlme.data.reference_checks import warn_of_doubtful_rows
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
 from rlme.planning.checks import announce_code, check_reward_settings
+from rlme.planning.fitting import Workload, fit_workers
 from rlme.planning.launch import Models, judges_to_place, load_models, with_builtin_model
 from rlme.planning.model_notes import frozen_experts_note
 from rlme.planning.python_arguments import PythonObjects
@@ -46,7 +47,7 @@ class Plan:
     # Where it runs.
     hardware: Hardware
     engine_reason: str
-    placement: Placement
+    placement: Placement  # each job's config has numbers for the sizes that `config` leaves at auto
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -124,6 +125,14 @@ def make_plan(
             if pairs and trains and not (rewards.judges and config.audit.quick_prompts):
                 display.warn("The pairs are not used, since no judge is audited before this run.")
             config = config.changed({"rewards": rewards.options})
+            workload = Workload(
+                config=config,
+                hardware=hardware,
+                judges=judges_to_place(context),
+                max_length=max_length,
+                prompt_tokens=max(prompts.longest, held_out.longest),
+                task="train" if trains else "sample",
+            )
 
             plan = Plan(
                 config=config,
@@ -137,9 +146,7 @@ def make_plan(
                 tracking=tracking,
                 hardware=hardware,
                 engine_reason=engine_reason,
-                placement=place_workers(
-                    config, hardware.machines, hardware.gpus, max_length, judges_to_place(context), trains
-                ),
+                placement=fit_workers(workload, display.warn, dry_run),
             )
             for method in config.active_methods:
                 method.check_plan(plan)
