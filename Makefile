@@ -15,7 +15,7 @@ OFFLINE_PACKAGES := pydantic pydantic_core annotated-types typing-inspection typ
 # A checkout that has the wheels and no .venv has been carried to such a machine.
 GPU_VENV := $(if $(wildcard .venv/ready),.venv,$(if $(wildcard .wheels/*.whl),.venv-offline,.venv))
 
-.PHONY: train compare results setup wheels test test-slow test-vllm test-gpu lint bench
+.PHONY: train compare results setup wheels test test-slow test-vllm test-vllm-slow test-gpu lint bench
 
 train: .venv/ready
 	@.venv/bin/rlme train --recipe "$(RECIPE)" $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
@@ -43,7 +43,10 @@ test-slow: .venv/ready
 	.venv/bin/pytest -m "slow and not vllm" $(ARGS)
 
 test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pytest -m "vllm" $(ARGS)
+	.venv-vllm/bin/pytest -m "vllm and not slow" $(ARGS)
+
+test-vllm-slow: .venv-vllm/ready
+	.venv-vllm/bin/pytest -m "vllm and slow" $(ARGS)
 
 test-gpu: $(GPU_VENV)/ready
 	$(GPU_VENV)/bin/python -u -m pytest tests/training/test_gpu.py --verbose --tb short --durations 5 $(ARGS)

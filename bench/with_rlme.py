@@ -10,7 +10,7 @@ from typing import Any
 import rlme
 from bench.work import Settings, config_of
 from rlme.config import Flags, resolve
-from rlme.planning.memory import estimate_memory
+from rlme.planning.memory import PROCESS, estimate_memory
 from rlme.planning.plan import make_plan
 from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.terminal import Display
@@ -46,7 +46,7 @@ def train_beside_estimate(settings: Settings, out: str) -> dict[str, Any]:
     if plan.config.rollout.engine == "vllm":  # it has a process of its own
         estimate = learner.working
     else:
-        estimate = max(learner.working + engine.resting, learner.resting + engine.working)
+        estimate = max(learner.working + engine.resting, learner.resting + engine.working) - PROCESS  # they share one
     return train(settings, out) | {
         "estimate_gb": estimate / 1e9,
         "micro_batch": f"{learner_job.config.micro_batch_tokens} tokens",

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlme.cluster.hardware import Hardware, this_machine
 from rlme.config import Config, Flags, resolve
 from rlme.data.dataset import batch_indices, load_splits
 from rlme.data.prompts import Prompt, Prompts
 from rlme.data.tokenizer import Tokenizer
-from rlme.engines.choice import choose_engine, gpu_names
-from rlme.models.devices import automatic_dtype
+from rlme.engines.choice import choose_engine
 
 Settings = Mapping[str, Any]
 
@@ -21,8 +21,9 @@ _COMMON = {"eval.size": 0, "checkpoint.every": 0, "seed": 1}
 
 def config_of(settings: Settings) -> Config:
     """The settings in full, with this machine's precision and engine written in."""
-    values = {"model.dtype": automatic_dtype(), **settings}
-    config, _ = choose_engine(resolve(Flags(setup="small", values=values)), len(gpu_names()))
+    machine = this_machine()
+    has_bfloat16 = Hardware([machine], machine.gpus).has_bfloat16
+    config, _ = choose_engine(resolve(Flags(setup="small", values=settings)), machine.gpus, has_bfloat16=has_bfloat16)
     return config
 
 

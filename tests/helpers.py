@@ -26,9 +26,9 @@ def config_for(model, settings=None):
     return resolve(Flags(values={"model.name": model, "model.dtype": "float32", **(settings or {})}))
 
 
-def workers_for(config, *, learn=False):
+def workers_for(config, *, learn=False, max_length=400):
     """The learners, if asked for, and then the engines."""
-    placement = place_workers(config, [Machine("this machine", os.cpu_count(), 0)], 0, 400, [], learn)
+    placement = place_workers(config, [Machine("this machine", os.cpu_count(), 0)], 0, max_length, [], learn)
     return start_workers(placement, print, on_ray=config.cluster.ray)
 
 

@@ -21,12 +21,12 @@ from rlme.cluster.private_ray import QUIET_RAY, keeping_sigterm, temporary_envir
 from rlme.config import Config
 from rlme.config.files import DEFAULT_SETUP
 from rlme.core import UserError, first_line
+from rlme.models.architectures import FIRST_WITH_BFLOAT16
 
 _RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set inside a job of `ray job submit`
 _SECONDS_TO_CONNECT = 10
 _HIGHEST_PORT = 2**16 - 1
 _SECONDS_TO_DESCRIBE_CARDS = 300  # a node must first start a process, and import torch
-_FIRST_WITH_BFLOAT16 = (8, 0)  # Ampere
 _IMAGINED_CARD = Card(memory=80 * 2**30, capability=(9, 0))  # an H100, for a dry run where there is no GPU
 
 
@@ -45,7 +45,7 @@ class Hardware:
     @property
     def has_bfloat16(self) -> bool:
         """False if any of the GPUs is too old to compute in bfloat16, as a T4 is."""
-        return all(card.capability >= _FIRST_WITH_BFLOAT16 for machine in self.machines for card in machine.cards)
+        return all(card.capability >= FIRST_WITH_BFLOAT16 for machine in self.machines for card in machine.cards)
 
 
 @contextmanager

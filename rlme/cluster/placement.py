@@ -137,7 +137,7 @@ def place_workers(
         transfer = ""
         devices = [Device(machine.name, 0, machine.cores, machine.node) for machine in machines]
 
-    _add_learners(devices, config, learners)
+    _add_learners(devices, config, learners, max_length)
     _add_engines(devices, config, learners, max_length, transfer)
     _add_judges(devices, config, judges)
     used_devices = [device for device in devices if device.jobs]
@@ -240,10 +240,10 @@ def _gpu_devices(widths: Sequence[int], machines: Sequence[Machine], gpus: int) 
     return devices
 
 
-def _add_learners(devices: Sequence[Device], config: Config, learners: int) -> None:
+def _add_learners(devices: Sequence[Device], config: Config, learners: int, max_length: int) -> None:
     for rank in range(learners):
         name = "learner" if learners == 1 else f"learner {rank + 1}"
-        job = Job("learner", name, _LEARNER_CLASS, config, (rank,), restarts_with_learners=True)
+        job = Job("learner", name, _LEARNER_CLASS, config, (rank, max_length), restarts_with_learners=True)
         devices[rank % len(devices)].jobs.append(job)
 
 
@@ -284,12 +284,17 @@ def _judge_job(config: Config, number: int, judge: JudgeModel, sleeps: bool) -> 
 
 def _engine_job(role: str, number: int, config: Config, max_length: int, sleeps: bool, transfer: str = "") -> Job:
     engine = config.rollout.engine
+    arguments: tuple[Any, ...] = ()
+    if engine == "vllm":
+        arguments = (max_length, sleeps, transfer)
+    elif role == "rollout":  # it must agree with the learner, and a judge need not
+        arguments = (max_length,)
     return Job(
         role=role,
         name=f"{role} worker {number}",
         worker_class=ENGINES[engine],
         config=config,
-        arguments=(max_length, sleeps, transfer) if engine == "vllm" else (),
+        arguments=arguments,
         restarts_with_learners=bool(transfer),
     )
 

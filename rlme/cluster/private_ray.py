@@ -56,11 +56,12 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
 
     # Ray reads its loopback setting on import, which the caller may have done already.
     ray_constants.ENABLE_RAY_CLUSTER = False
+    temp_folder = _make_temp_folder()
     variables = _PRIVATE_RAY | {
         "HOME": str(_private_home()),
         "PYTHONUSERBASE": site.getuserbase(),  # packages in the real home must still be found
+        "TMPDIR": temp_folder,  # workers end by being killed, and so leave their temporary files
     }
-    temp_folder = _make_temp_folder()
     with _start_janitor(temp_folder) as janitor:
         earlier_children = psutil.Process().children(recursive=True)
         try:

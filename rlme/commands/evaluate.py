@@ -103,7 +103,7 @@ def _summary(model: EvalModel, options: EvalOptions) -> dict[str, str]:
     first_dataset = next(iter(model.datasets.values()))
     sampled = f", and {options.samples} at temperature {config.rollout.temperature:g}" if options.samples else ""
     summary = {
-        "model": f"{weights}, {config.model.dtype}, on {config.rollout.engine}",
+        "model": f"{weights}, {config.model.dtype}, on {config.rollout.engine} ({model.engine_reason})",
         "data": ", ".join(options.datasets) or config.data.eval or f"held out of {config.data.train}",
         "prompt": first_dataset.prompts.describe(),
         "replies": f"a greedy one{sampled}, of up to {config.rollout.max_tokens} tokens (--max-tokens)",

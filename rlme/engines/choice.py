@@ -9,16 +9,14 @@ from typing import Any
 
 from rlme.config import Config
 from rlme.core import UserError
-from rlme.engines.vllm_support import find_obstacle, longest_sequence
-from rlme.models.architectures import architecture_of
+from rlme.engines.vllm_support import find_obstacle
+from rlme.models.architectures import architecture_of, automatic_dtype, overflows_in_float16
 
 # By name, so that only the worker that runs an engine imports it.
 ENGINES = {
     "transformers": "rlme.engines.transformers_engine:TransformersEngine",
     "vllm": "rlme.engines.vllm_engine:VllmEngine",
 }
-# The model types whose activations pass float16's largest number. vLLM refuses the same ones.
-OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def gpu_names() -> list[str]:
@@ -49,8 +47,6 @@ def choose_engine(
     if wants_vllm and has_vllm and model_config and not vllm_obstacle:
         uses_lora = config.model.lora_rank > 0
         vllm_obstacle = find_obstacle(model_config, dtype, uses_lora=uses_lora, reloads=trains and not uses_lora)
-        if config.rollout.max_tokens >= (limit := longest_sequence(model_config)):
-            vllm_obstacle = f"vLLM matches transformers on this model only up to {limit} tokens"
     if not vllm_obstacle and gpus and config.model.lora_rank and dtype == "float32":
         vllm_obstacle = "vLLM's GPU kernels for LoRA take no float32"
 
@@ -92,20 +88,12 @@ def _choose_dtype(config: Config, gpus: int, has_bfloat16: bool, model_config: A
     if dtype != "auto":
         _check_float16(dtype, config.model.name, model_config)
         return dtype
-    if not gpus:
-        return "float32"
-    if has_bfloat16:
-        return "bfloat16"
-    return "float32" if _overflows_in_float16(model_config) else "float16"
+    return automatic_dtype(model_config, gpus > 0, has_bfloat16)
 
 
 def _check_float16(dtype: str, name: str, model_config: Any) -> None:
-    if dtype == "float16" and _overflows_in_float16(model_config):
+    if dtype == "float16" and overflows_in_float16(model_config):
         raise UserError(f"{name} overflows in float16. Set model.dtype to float32, or choose another model.")
-
-
-def _overflows_in_float16(model_config: Any) -> bool:
-    return model_config is not None and model_config.model_type in OVERFLOW_IN_FLOAT16
 
 
 def _automatic_engine(has_vllm: bool, gpus: int, vllm_obstacle: str) -> tuple[str, str]:

@@ -25,20 +25,20 @@ from rlme.models.logprobs import micro_batches, token_logprobs
 from rlme.models.paths import choose_path, ignores_left_padding
 
 # Tokens in one forward pass. A GPU needs more to be kept busy.
-_PREFILL_TOKENS = 1024
-_SCORING_TOKENS = 2048
-_GPU_PASS_TOKENS = 8192
+PREFILL_TOKENS = 1024
+SCORING_TOKENS = 2048
+GPU_PASS_TOKENS = 8192
 
 
 class TransformersEngine:
     """Samples and scores with a transformers model, and shares prefixes where the model can."""
 
-    def __init__(self, config: Config, max_length: int = 1) -> None:
+    def __init__(self, config: Config, max_length: int | None = None) -> None:
         self.model_settings = config.model
         self.batch_tokens = config.batch_tokens
         device = device_for(config)
-        self.prefill_tokens = _GPU_PASS_TOKENS if device.type == "cuda" else _PREFILL_TOKENS
-        self.scoring_tokens = _GPU_PASS_TOKENS if device.type == "cuda" else _SCORING_TOKENS
+        self.prefill_tokens = GPU_PASS_TOKENS if device.type == "cuda" else PREFILL_TOKENS
+        self.scoring_tokens = GPU_PASS_TOKENS if device.type == "cuda" else SCORING_TOKENS
 
         self.model = load_model(config.model, compute_dtype(config.model), device, max_length).requires_grad_(False)
         # A checkpoint's own top-k or repetition penalty must not apply.

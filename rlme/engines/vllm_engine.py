@@ -22,8 +22,8 @@ from rlme.config import Config
 from rlme.core import Completion, LogprobQuery, Request, RlmeError, Sampling, Tokens, UserError, Weights, first_line
 from rlme.core.tokens import ADAPTER_FILE, TokenPair
 from rlme.engines import vllm_cpu, vllm_weights
-from rlme.engines.vllm_support import longest_sequence
 from rlme.models.architectures import load_model_config
+from rlme.models.devices import compute_dtype
 from rlme.models.loading import empty_model
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM can reserve
@@ -52,8 +52,6 @@ class VllmEngine:
         # Before vLLM starts, since it puts config classes of its own in the place of transformers'.
         trust_remote_code = config.model.trust_remote_code
         skeleton = empty_model(load_model_config(self.model_name, trust_remote_code), trust_remote_code)
-        self.longest_sequence = longest_sequence(skeleton.config)
-        max_length = min(max_length, self.longest_sequence)
 
         self.on_gpu = torch.cuda.is_available()
         options = gpu_options(config, sleeps, transfer) if self.on_gpu else vllm_cpu.options(skeleton)
@@ -165,12 +163,6 @@ class VllmEngine:
         self._wake("weights", "kv_cache")
         if not prompts:
             return []
-        longest = max(len(prompt) + setting["max_tokens"] for prompt, setting in zip(prompts, settings, strict=True))
-        if longest > self.longest_sequence:
-            raise UserError(
-                f"vLLM matches transformers on {self.model_name} only up to {self.longest_sequence} tokens, and a "
-                f"prompt with its reply may take {longest}. Lower rollout.max_tokens, or use --engine transformers."
-            )
         return self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
             [SamplingParams(detokenize=bool(setting.get("stop")), ignore_eos=True, **setting) for setting in settings],
@@ -263,7 +255,7 @@ def _start(config: Config, max_length: int, options: dict[str, Any]) -> Any:
     try:
         return LLM(
             config.model.name,
-            dtype=config.model.dtype,
+            dtype=compute_dtype(config.model),
             trust_remote_code=config.model.trust_remote_code,
             max_model_len=max_length,
             logprobs_mode="processed_logprobs",  # after the temperature, as in the learner

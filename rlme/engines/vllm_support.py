@@ -5,7 +5,6 @@ its worker sets. So its list of models, and their base classes, are read from it
 """
 
 import ast
-import sys
 from functools import cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -38,16 +37,6 @@ def find_obstacle(model_config: Any, dtype: str, *, uses_lora: bool = False, rel
     if reloads and model_config.model_type in _NOT_RELOADABLE:
         return f"vLLM cannot load whole new weights into a {model_config.model_type} model"
     return ""
-
-
-def longest_sequence(model_config: Any) -> int:
-    """The most tokens for which vLLM can be made to compute what transformers does.
-
-    With LongRoPE, as in Phi, transformers stretches positions only in a sequence that passes the
-    model's original length. vLLM stretches them in all sequences, if it is started for longer ones.
-    """
-    rope = getattr(model_config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
 
 
 def _architecture_obstacle(model_config: Any, uses_lora: bool) -> str:

@@ -47,7 +47,7 @@ class FrozenLogprobs:
 
 
 class Learner:
-    def __init__(self, config: Config, rank: int = 0, max_length: int = 1) -> None:
+    def __init__(self, config: Config, rank: int = 0, max_length: int | None = None) -> None:
         self.config = config
         self.settings = config.learner
         self.process_group = ProcessGroup(rank, self.settings.workers, config.cluster.timeout)

@@ -29,7 +29,9 @@ _DUMMY = TrainSequence(tokens=(0, 0), mask=(False, True), weight=0.0)
 
 
 class Policy:
-    def __init__(self, config: Config, process_group: ProcessGroup | None = None, max_length: int = 1) -> None:
+    def __init__(
+        self, config: Config, process_group: ProcessGroup | None = None, max_length: int | None = None
+    ) -> None:
         self.config = config
         self.process_group = process_group or ProcessGroup(0, 1, config.cluster.timeout)
         self.dtype = compute_dtype(config.model)

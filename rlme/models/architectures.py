@@ -11,6 +11,10 @@ from typing import Any
 
 from rlme.core.names import ARCHITECTURE_GROUP
 
+FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability: Ampere. Older cards only emulate it, slowly
+# The model types whose activations pass float16's largest number. vLLM refuses the same ones.
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+
 
 class Architecture:
     """How rlme must treat a family of models. This base class stands for every ordinary transformer."""
@@ -44,6 +48,31 @@ def architecture_of(model_config: Any) -> Architecture:
     for plugin in entry_points(group=ARCHITECTURE_GROUP, name=model_config.model_type):
         return plugin.load()()
     return Architecture()
+
+
+def automatic_dtype(model_config: Any, on_gpu: bool, has_bfloat16: bool) -> str:
+    """What `model.dtype=auto` means: 16 bits on an NVIDIA GPU, in a form that suits the card and the model."""
+    if not on_gpu:
+        return "float32"
+    if has_bfloat16:
+        return "bfloat16"
+    return "float32" if overflows_in_float16(model_config) else "float16"
+
+
+def overflows_in_float16(model_config: Any) -> bool:
+    return model_config is not None and model_config.model_type in _OVERFLOW_IN_FLOAT16
+
+
+def length_to_serve(model_config: Any, needed: int, wanted: int) -> int:
+    """The most tokens to set the workers up for: `wanted`, which has room to spare, unless that changes the model.
+
+    With LongRoPE, as in Phi, a worker that is set up for more than the model's original length stretches the
+    positions of every sequence. So a run whose sequences fit in that length is kept within it.
+    """
+    rope = getattr(model_config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and needed <= rope["original_max_position_embeddings"]:
+        return min(wanted, rope["original_max_position_embeddings"])
+    return wanted
 
 
 def find_builtin_model(name: str) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_QUERIES_AT_ONCE = 256  # in `unfused_attention`, whose scores take memory
+UNFUSED_QUERIES = 256  # whose scores `unfused_attention` holds at once
 
 
 class AttentionOptions(NamedTuple):
@@ -51,7 +51,7 @@ def unfused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, o
             return weights.to(value.dtype) @ value
 
     outputs = []
-    for queries, mask_rows in zip(query.split(_QUERIES_AT_ONCE, 2), mask.split(_QUERIES_AT_ONCE), strict=True):
+    for queries, mask_rows in zip(query.split(UNFUSED_QUERIES, 2), mask.split(UNFUSED_QUERIES), strict=True):
         # The backward pass computes the scores again, so that none are kept.
         outputs.append(checkpoint(attend, queries, mask_rows, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(outputs, 2)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from rlme.config.schema import Config, ModelConfig
-
-_FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability: Ampere. Older cards only emulate it, slowly
+from rlme.models.architectures import FIRST_WITH_BFLOAT16, automatic_dtype, load_model_config
 
 
 def best_device(allow_mps: bool = True) -> torch.device:
@@ -24,15 +23,14 @@ def device_for(config: Config) -> torch.device:
     return best_device(allow_mps=config.cluster.mps and config.learner.workers == 1)
 
 
-def automatic_dtype() -> str:
-    """What `model.dtype=auto` means on this machine."""
-    if not torch.cuda.is_available():
-        return "float32"
-    return "bfloat16" if torch.cuda.get_device_capability() >= _FIRST_WITH_BFLOAT16 else "float16"
-
-
 def compute_dtype(config: ModelConfig) -> torch.dtype:
-    return getattr(torch, automatic_dtype() if config.dtype == "auto" else config.dtype)
+    """The precision to compute in. A plan writes its choice into the settings; `rlme score` leaves `auto`."""
+    name: str = config.dtype
+    if name == "auto":
+        on_gpu = torch.cuda.is_available()
+        has_bfloat16 = on_gpu and torch.cuda.get_device_capability() >= FIRST_WITH_BFLOAT16
+        name = automatic_dtype(load_model_config(config.name, config.trust_remote_code), on_gpu, has_bfloat16)
+    return getattr(torch, name)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -28,8 +28,10 @@ from rlme.models.products import float32_linear
 _UNPACKED_FORMATS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
-def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None, max_length: int = 1) -> Any:
-    """Load a causal or an encoder-decoder model, in eval mode, for sequences of up to `max_length` tokens.
+def load_model(
+    config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None, max_length: int | None = None
+) -> Any:
+    """Load a causal or an encoder-decoder model, in eval mode. `max_length` is the run's longest sequence.
 
     It stays in eval mode even while it trains: with dropout, the learner would score a sample
     differently from the engine that drew it.
@@ -48,7 +50,8 @@ def load_model(config: ModelConfig, dtype: torch.dtype, device: torch.device | N
     for weight in model.parameters():
         if weight.dtype == torch.bfloat16:  # MXFP4 unpacks to this, whatever was asked for
             weight.data = weight.data.to(dtype)
-    _pin_rotary_frequencies(model, max_length)
+    if max_length:
+        _pin_rotary_frequencies(model, max_length)
     head = model.get_output_embeddings()
     if head in linear_layers(model).values():
         # See head.py. The reference is weak, so that a head that is replaced is freed at once.

@@ -27,6 +27,7 @@ from rlme.data.prompts import Prompts
 from rlme.data.reference_checks import warn_of_doubtful_rows
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
+from rlme.models.architectures import length_to_serve
 from rlme.monitor.held_out import HeldOutSet
 from rlme.planning.checks import announce_code
 from rlme.planning.eval_settings import eval_config, trained_rewards_to_read
@@ -78,9 +79,13 @@ class EvalModel:
         for source in sources or [_OWN_HELD_OUT]:
             problems = self._load_dataset(source, size) if sources else self._load_own_held_out()
             self.datasets[source] = self._held_out_set(source, sample_in_order(problems, size or len(problems), seed=0))
-        obstacle = self._tokenizer.architecture.vllm_obstacle
-        self.config, _ = choose_engine(
-            self.config, hardware.gpus, model_config=self._tokenizer.model_config, trains=False, vllm_obstacle=obstacle
+        self.config, self.engine_reason = choose_engine(
+            self.config,
+            hardware.gpus,
+            model_config=self._tokenizer.model_config,
+            trains=False,
+            has_bfloat16=hardware.has_bfloat16,
+            vllm_obstacle=self._tokenizer.architecture.vllm_obstacle,
         )
         self._place(self.config, hardware, self._display.warn)  # a model that cannot fit is refused before any loads
 
@@ -108,13 +113,18 @@ class EvalModel:
 
     def _place(self, config: Config, hardware: Hardware, warn: Callable[[str], None]) -> Placement:
         all_prompts = [dataset.prompts for dataset in self.datasets.values()]
-        longest_episode = max(prompts.max_episode_tokens for prompts in all_prompts)
+        longest_prompt = max(prompts.longest for prompts in all_prompts)
+        wanted_length = length_to_serve(
+            self._tokenizer.model_config,
+            needed=longest_prompt + config.rollout.max_tokens,
+            wanted=max(prompts.max_episode_tokens for prompts in all_prompts),
+        )
         workload = Workload(
             config=config.changed({"eval.size": max(map(len, all_prompts))}),  # what an engine gets at once
             hardware=hardware,
             judges=judges_to_place(self._context),
-            max_length=min(self._tokenizer.context_length, longest_episode),
-            prompt_tokens=max(prompts.longest for prompts in all_prompts),
+            max_length=min(self._tokenizer.context_length, wanted_length),
+            prompt_tokens=longest_prompt,
             task="sample",
         )
         return fit_workers(workload, warn)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 from rlme.cluster.placement import Device, Job
 from rlme.config import Config
+from rlme.engines.transformers_engine import GPU_PASS_TOKENS, PREFILL_TOKENS, SCORING_TOKENS
+from rlme.models.attention import UNFUSED_QUERIES
 from rlme.models.head import chunk_logits
 from rlme.planning.model_size import ModelSize, model_size
 
@@ -22,12 +24,6 @@ _FLOAT32 = 4
 _RECURRENT_CHUNK = 64  # tokens; a sequence is padded to a multiple of it
 _RECURRENT_PASSING = 20  # float32 tensors of the values' width, in a pass with no gradient
 _RECURRENT_KEPT = 23  # the same, kept for the backward pass
-
-# Tokens in one pass, as in engines/transformers_engine.py.
-_CPU_PREFILL_TOKENS = 1024
-_CPU_SCORING_TOKENS = 2048
-_GPU_PASS_TOKENS = 8192
-_UNFUSED_QUERIES = 256  # whose scores `unfused_attention` holds at once
 
 _VLLM_GRAPHS = 0.6 * GB  # CUDA graphs and the kernels' workspaces, which stay while it sleeps
 _VLLM_CPU_CACHE = 2**30
@@ -204,7 +200,7 @@ def _transformers_memory(job: Job, device: Device, size: ModelSize, prompt_token
 
 
 def _scoring_memory(config: Config, device: Device, size: ModelSize, prompt_tokens: int) -> float:
-    budget = _GPU_PASS_TOKENS if device.gpus else _CPU_SCORING_TOKENS
+    budget = GPU_PASS_TOKENS if device.gpus else SCORING_TOKENS
     tokens, reply_tokens = _tokens_in_a_pass(config, size, budget, prompt_tokens)
     layers = _pass_memory(config, device, size, tokens, prompt_tokens + config.rollout.max_tokens)
     logits = _logits_at_once(device, size, reply_tokens)
@@ -218,7 +214,7 @@ def _pass_memory(config: Config, device: Device, size: ModelSize, tokens: int, l
     masks = number * length * (2 if _shares_prefixes(config, size) else 1)
     memory = tokens * (masks + _passing_per_token(size, number, _copied_key_width(config, device, size)))
     if not size.has_fused_attention:
-        queries = min(tokens, _UNFUSED_QUERIES) if _shares_prefixes(config, size) else tokens
+        queries = min(tokens, UNFUSED_QUERIES) if _shares_prefixes(config, size) else tokens
         memory += _attention_scores(size, queries, length)
     return memory
 
@@ -251,7 +247,7 @@ def _batch_memory(
 
     prefill_tokens = groups * prompt_copies * _padded(size, prompt_tokens)
     if is_shared:
-        budget = _GPU_PASS_TOKENS if device.gpus else _CPU_PREFILL_TOKENS
+        budget = GPU_PASS_TOKENS if device.gpus else PREFILL_TOKENS
         prefill_tokens = min(prefill_tokens, max(budget, prompt_tokens))
     prefill = _pass_memory(config, device, size, prefill_tokens, prompt_tokens)
 

@@ -25,7 +25,7 @@ def write_whole_model(saved: SavedWeights, out: Path, trust_remote_code: bool) -
 
     def write(folder: Path) -> None:
         model.save_pretrained(folder)
-        tokenizer.hf_tokenizer.save_pretrained(folder)
+        tokenizer.save(folder)
 
     with explain_shortages("learner"):
         replace_folder(out.resolve(), write)

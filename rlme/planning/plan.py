@@ -19,6 +19,7 @@ from rlme.data.prompts import Prompts
 from rlme.data.reference_checks import warn_of_doubtful_rows
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
+from rlme.models.architectures import length_to_serve
 from rlme.planning.checks import announce_code, check_reward_settings
 from rlme.planning.fitting import Workload, fit_workers
 from rlme.planning.launch import Models, judges_to_place, load_models, with_builtin_model
@@ -104,6 +105,7 @@ def make_plan(
             hardware.gpus,
             model_config=tokenizer.model_config,
             trains=trains,
+            has_bfloat16=hardware.has_bfloat16,
             assume_vllm=bool(hardware.shortage),
             vllm_obstacle=tokenizer.architecture.vllm_obstacle,
         )
@@ -116,7 +118,8 @@ def make_plan(
         warn_of_doubtful_rows([prompts, held_out], display.warn)
         longest_episode = max(prompts.longest, held_out.longest) + config.rollout.max_tokens
         # Twice that, since not every row was tokenized: see `Prompts.longest`.
-        wanted_length = 2 * longest_episode + _JUDGE_TEMPLATE_TOKENS
+        roomy_length = 2 * longest_episode + _JUDGE_TEMPLATE_TOKENS
+        wanted_length = length_to_serve(tokenizer.model_config, longest_episode, roomy_length)
         # The policy's engine holds that, or its model's context if less. Each judge does the same with its own.
         max_length = min(tokenizer.context_length, wanted_length)
 

@@ -9,7 +9,6 @@ from rlme.config import Config
 from rlme.core import LogprobQuery, Message, RlmeError, Tokens, TokenScorer, UserError
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_judge_engine
-from rlme.engines.vllm_support import longest_sequence
 
 POLICY_NAMES = ("self", "live")  # the policy with its initial weights, and as it trains
 
@@ -94,8 +93,6 @@ def make_handle(
     max_length = tokenizer.context_length
     if engine_length and (is_policy or engine_name == "vllm"):
         max_length = min(max_length, engine_length)
-    if engine_name == "vllm":
-        max_length = min(max_length, longest_sequence(tokenizer.model_config))
     return ModelHandle(
         name=name,
         tokenizer=tokenizer,

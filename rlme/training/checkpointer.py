@@ -83,7 +83,7 @@ class Checkpointer:
 
     def _write_model(self, folder: Path) -> None:
         self._learners.save_model(str(folder))
-        self._plan.tokenizer.hf_tokenizer.save_pretrained(folder)
+        self._plan.tokenizer.save(folder)
 
     def _current_state(self, step: int, stopping: bool) -> RunState:
         return RunState(

@@ -1,4 +1,4 @@
-"""Each family of models on real vLLM, with LoRA and with full weights: training, export and reload."""
+"""The table of families in docs/models.md, on real vLLM: training, export and reload."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 from families import FAMILIES
-from helpers import config_for, perturb, reference_logprobs, workers_for
-from vllm_families import EXPECTED, FALLS_BACK, NOT_IN_FLOAT32
+from helpers import config_for, families_table, perturb, reference_logprobs, workers_for
 
 from rlme.cluster import hosts
 from rlme.cluster.engine_pool import EnginePool
@@ -23,7 +22,9 @@ from rlme.models.architectures import load_model_config
 from rlme.models.loading import load_model, merge_trained_weights
 
 pytestmark = pytest.mark.vllm
-RANKS = {"LoRA": 8, "full weights": 0}
+RANKS = {"LoRA": 8, "all weights": 0}
+FALLS_BACK = "falls back"
+NOT_IN_FLOAT32 = "yes, not in float32"
 QUICK_CELLS = [("Gemma 3", "LoRA"), ("GPT-2", "LoRA")]
 CELLS = [
     pytest.param(name, training, marks=[] if (name, training) in QUICK_CELLS else pytest.mark.slow)
@@ -127,7 +128,7 @@ def checksum(sample):
 @pytest.mark.parametrize(("name", "training"), CELLS)
 def test_a_family_trains_exports_and_reloads_as_the_table_says(name, training, family, train, cli, published):
     folder = family(name)
-    outcome = EXPECTED[name][training]
+    outcome = families_table()[name][f"vLLM, {training}"]
     settings = {
         "model.lora_rank": RANKS[training],
         "rollout.max_tokens": 8,
@@ -147,12 +148,14 @@ def test_a_family_trains_exports_and_reloads_as_the_table_says(name, training, f
     dtype = "bfloat16" if outcome == NOT_IN_FLOAT32 else "float32"
     run = train(settings | {"model.dtype": dtype}, model=folder, engine="vllm", reward=checksum)
     assert max(line["logprob_gap"] for line in run.metrics) < SMALL_GAP[dtype]
+    leaves_experts_out = any("mixture of experts" in warning for warning in run.info["warnings"])
+    assert outcome in (NOT_IN_FLOAT32, "yes, but not the experts" if leaves_experts_out else "yes")
     (old_weights, _), (weights, replies) = published[-2:]
     trained = reference(folder, weights)
     assert_drawn_from(replies, trained, reference(folder, old_weights), dtype)
 
     assert cli("export", run.path, "--out", "exported").status == 0
-    with workers_for(vllm_config(Path("exported").resolve(), 0, dtype)) as workers:
+    with workers_for(vllm_config(Path("exported").resolve(), 0, dtype), max_length=256) as workers:
         assert_drawn_from(draw(EnginePool(workers)), trained, reference(folder), dtype)
 
 
@@ -242,9 +245,7 @@ def test_a_start_without_enough_memory_gets_one_message(tiny, cache_bytes, messa
 
 
 @pytest.mark.slow
-def test_a_sequence_that_longrope_would_stretch_is_refused(family):
-    with (
-        workers_for(vllm_config(family("Phi-4-mini"), 0)) as workers,
-        pytest.raises(UserError, match="up to 256 tokens"),
-    ):
-        EnginePool(workers).generate([Request((5,) * 250, (1,))], Sampling(10, 1.0, ()))
+def test_past_phis_original_length_vllm_and_the_learner_stretch_positions_alike(family, train):
+    settings = {"rollout.max_tokens": 256, "rollout.prompts": 1, "rollout.samples": 2, "eval.size": 0}
+    run = train(settings, model=family("Phi-4-mini"), engine="vllm", reward=checksum)
+    assert max(line["logprob_gap"] for line in run.metrics) < SMALL_GAP["float32"]

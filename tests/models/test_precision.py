@@ -109,11 +109,15 @@ def test_a_float16_run_resumes_exactly(train):
     assert len({(run.path / "model/adapter_model.safetensors").read_bytes() for run in (whole, resumed)}) == 1
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
-def test_a_card_without_bfloat16_computes_in_float16(monkeypatch, capability, dtype):
+@pytest.mark.parametrize(
+    ("name", "capability", "dtype"),
+    [("Qwen3", (7, 5), torch.float16), ("Gemma 3", (7, 5), torch.float32), ("Gemma 3", (8, 0), torch.bfloat16)],
+)
+def test_a_card_without_bfloat16_computes_in_float16_if_the_model_can(family, monkeypatch, name, capability, dtype):
+    settings = ModelConfig(name=family(name))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert compute_dtype(ModelConfig()) == dtype
+    assert compute_dtype(settings) == dtype
 
 
 @pytest.mark.parametrize(
