@@ -99,9 +99,9 @@ class Checkup:
             "system": (self._system, _REINSTALL),
             "versions": (self._versions, _REINSTALL),
             "device": (self._device, "Install a build of torch that suits this machine and its GPU's driver."),
+            "model": (self._model, _REINSTALL),
             "precision": (self._precision, "Pass --set model.dtype=float32."),
             "ray": (self._ray, "Train with --no-ray, and report this."),
-            "model": (self._model, _REINSTALL),
             "engine": (self._engine, "Try --engine transformers."),
             "step": (self._step, "Try --engine transformers, --no-ray or --set model.dtype=float32, and report this."),
         }
@@ -168,13 +168,14 @@ class Checkup:
         return Finding("warning", "the CPU; NVIDIA's driver is installed, but torch sees no GPU", fix)
 
     def _precision(self) -> Finding:
-        if "device" in self.failed:
-            return Finding("skipped", "it needs a device")
+        if self.failed & {"device", "model"}:
+            return Finding("skipped", "it needs a device and a model")
         import torch
 
         from rlme.models.devices import compute_dtype, device_for
+        from rlme.planning.launch import with_builtin_model
 
-        dtype = compute_dtype(self.config.model)
+        dtype = compute_dtype(with_builtin_model(self.config).model)
         matrix = torch.randn(256, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         exact = matrix @ matrix
         rounded = matrix.to(dtype).to(device_for(self.config))

@@ -38,7 +38,7 @@ def test_an_engine_that_keeps_its_old_weights_fails_the_step(cli, monkeypatch):
 def test_a_model_that_cannot_be_opened_is_one_failure(cli):
     outcome = cli("doctor", "--model", "./missing", "--no-ray", "--json")
     assert outcome.status == 1 and "There is no model folder" in outcome.err
-    assert [statuses(outcome)[name] for name in ("precision", "model", "step")] == ["ok", "failed", "skipped"]
+    assert [statuses(outcome)[name] for name in ("device", "model", "step")] == ["ok", "failed", "skipped"]
 
 
 def test_a_mistake_in_the_flags_is_refused_before_any_check(cli):

@@ -65,7 +65,7 @@ def sample_of(folder, written, **settings):
 
 
 def judges_prompt(folder, settings=None):
-    handle = make_handle("self", config_for(folder, settings), None, needs_worker=False)
+    handle = make_handle("self", config_for(folder, settings), None, needs_worker=False, warn=print)
     return handle.tokenizer.hf_tokenizer.decode(handle.encode("Is it polite?"))
 
 

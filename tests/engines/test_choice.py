@@ -7,7 +7,8 @@ from transformers import AutoConfig
 
 from rlme.core import UserError
 from rlme.engines import vllm_support
-from rlme.engines.choice import OVERFLOW_IN_FLOAT16, choose_engine, choose_judge_engine
+from rlme.engines.choice import choose_engine, choose_judge_engine
+from rlme.models.architectures import _OVERFLOW_IN_FLOAT16
 
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 
@@ -67,7 +68,7 @@ def test_what_is_read_from_vllms_source_is_what_vllm_says():
     from vllm.model_executor.models import supports_lora
     from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS, _TRANSFORMERS_SUPPORTED_MODELS
 
-    assert set(OVERFLOW_IN_FLOAT16) == set(_FLOAT16_NOT_SUPPORTED_MODELS)
+    assert set(_OVERFLOW_IN_FLOAT16) == set(_FLOAT16_NOT_SUPPORTED_MODELS)
     models = vllm_support.registered_models()
     assert set(models) == set(ModelRegistry.get_supported_archs())
 
