@@ -231,12 +231,16 @@ class Checkup:
         before, after = run.metrics
         if not before["grad_norm"] or not after["kl"]:
             return Finding("failed", "the update did not change the model", "Drop any --set, or else report this.")
-        return Finding(
-            "ok",
+        detail = (
             f"an update moved the model by a KL of {after['kl']:.2g}; "
             f"the engine's gap to the learner was {before['logprob_gap']:.1g} before it "
-            f"and {after['logprob_gap']:.1g} after",
+            f"and {after['logprob_gap']:.1g} after"
         )
+        # In 16 bits a run's own limit is too wide to notice one update that did not arrive.
+        gap_if_stale = (2 * after["kl"]) ** 0.5
+        if after["logprob_gap"] > max(gap_if_stale / 2, 2 * before["logprob_gap"]):
+            return Finding("failed", detail, "The engine missed the update. Try the other --engine, and report this.")
+        return Finding("ok", detail)
 
 
 def _installed_version(package: str) -> str:

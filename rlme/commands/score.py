@@ -19,7 +19,7 @@ from rlme.planning.checks import announce_code, refuse_unused_judge
 from rlme.planning.launch import load_judges
 from rlme.reporting.audit_text import choice_lines
 from rlme.reporting.terminal import Display
-from rlme.scoring.context import RewardContext
+from rlme.scoring.context import RewardContext, judging_length
 from rlme.scoring.measures import start_accuracy
 from rlme.scoring.weighted import WeightedRewards
 
@@ -45,7 +45,8 @@ def score(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     for indices in index_groups:
         groups.append([samples[index] for index in indices])
 
-    with closing(RewardContext(config, problems, display.warn)) as context:
+    longest_row = max(len(str(problem.row).encode()) for problem in problems)  # a token is a byte or more
+    with closing(RewardContext(config, problems, display.warn, engine_length=judging_length(longest_row))) as context:
         rewards = WeightedRewards(context, list(config.reward.items()), problems)
         context.check_all_options()
         refuse_unused_judge(flags, context)

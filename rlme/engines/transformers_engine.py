@@ -20,7 +20,7 @@ from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import score_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
 from rlme.models.devices import compute_dtype, device_for, release_memory
-from rlme.models.loading import load_model
+from rlme.models.loading import check_adapters_have_layers, load_model
 from rlme.models.logprobs import micro_batches, token_logprobs
 from rlme.models.paths import choose_path, ignores_left_padding
 
@@ -122,6 +122,7 @@ class TransformersEngine:
     def load(self, weights: Weights) -> None:
         """Serve these weights from now on."""
         if weights.lora:
+            check_adapters_have_layers(weights, self.layers)
             scale = weights.lora["lora_alpha"] / weights.lora["r"]
             for name, layer in self.layers.items():
                 layer.adapter = self._adapter_for(name, weights, scale)

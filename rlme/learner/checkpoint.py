@@ -10,8 +10,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from rlme.core import UserError
 from rlme.learner.policy import Policy
 from rlme.learner.sharding import shard_like
+from rlme.models.loading import is_in_a_tower
 from rlme.store.checkpoints import LEARNER_FILE, damaged_checkpoint
 
 
@@ -39,7 +41,9 @@ def load(folder: str, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
     for key in process_group.broadcast(list(tensors)):
         kind, _, name = key.partition("/")
         if name not in parameters:
-            continue  # earlier releases saved a vision tower's weights too, which text never trains
+            if is_in_a_tower(policy.model, name):
+                continue  # earlier releases saved those too, though text never trains them
+            raise UserError(f"The model has no {name}, which {folder} holds. Give the model that the run began with.")
         parameter = parameters[name]
         tensor = shard_like(process_group.broadcast(tensors.get(key)), parameter)
         if kind == "weight":

@@ -3,9 +3,20 @@
 The engine's side is `VllmEngine.open_transfer` and `VllmEngine.load`.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from rlme.core import Weights
+
+
+def tensors_to_send(model: Any) -> dict[str, Any]:
+    """All that a checkpoint holds, with a tied weight once.
+
+    That includes buffers, such as the bias of some routers. vLLM keeps those as weights, which it drops as it sleeps.
+    """
+    saved_names = model.state_dict(keep_vars=True).keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved_names}
+    return dict(model.named_parameters()) | buffers
 
 
 class WeightSender:
@@ -24,7 +35,7 @@ class WeightSender:
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
         self.is_broadcast = bool(rendezvous)
-        self.source = ModuleSource(model)
+        self.source = ModuleSource(SimpleNamespace(named_parameters=lambda: tensors_to_send(model).items()))
         self.update_info: dict[str, Any] = {}
         info = NCCLTrainerInitInfo(**rendezvous, rank=rank) if rendezvous else IPCTrainerInitInfo(rank=rank)
         self.engine = WeightTransferTrainerFactory.trainer_init(info, client=self, source=self.source)

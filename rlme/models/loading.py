@@ -1,6 +1,7 @@
 """Loads a transformers model for an engine, the learner or an export, and finds its parts."""
 
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -122,6 +123,15 @@ def language_modules(model: Any) -> set[torch.nn.Module]:
     return {*language_model(model).modules(), model.get_output_embeddings()}
 
 
+def is_in_a_tower(model: Any, name: str) -> bool:
+    """Say whether a weight's name leads into one of the modules that text does not pass through."""
+    text_modules = language_modules(model)
+    for module_name, module in model.named_modules():
+        if name.startswith(f"{module_name}.") and text_modules.isdisjoint(module.modules()):
+            return True
+    return False
+
+
 def _has_towers(model: Any) -> bool:
     return model.config.get_text_config() is not model.config
 
@@ -142,12 +152,18 @@ def merge_trained_weights(model: Any, weights: Weights) -> None:
         model.load_state_dict(tensors, strict=False)  # not strict, as a tied weight is saved once
         return
 
+    layers = linear_layers(model)
+    check_adapters_have_layers(weights, layers)
     scale = weights.lora["lora_alpha"] / weights.lora["r"]
-    for name, layer in linear_layers(model).items():
-        down = tensors.pop(adapter_name(f"{name}.lora_A.weight"), None)
-        up = tensors.pop(adapter_name(f"{name}.lora_B.weight"), None)
-        if down is not None and up is not None:
-            update = scale * (up @ down)
+    for name, layer in layers.items():
+        if (up := tensors.get(adapter_name(f"{name}.lora_B.weight"))) is not None:
+            update = scale * (up @ tensors[adapter_name(f"{name}.lora_A.weight")])
             layer.weight.data += update.T if type(layer) is Conv1D else update
-    if tensors:
-        raise UserError(f"The model has no layer for the adapter's {min(tensors)}. It is not the one that was trained.")
+
+
+def check_adapters_have_layers(weights: Weights, layer_names: Iterable[str]) -> None:
+    """Refuse an adapter that would be dropped, which would pass the untrained model off as the trained one."""
+    known_names = {adapter_name(f"{name}.lora_B.weight") for name in layer_names}
+    for name, array in weights.tensors.items():
+        if ".lora_B." in name and name not in known_names and array.any():
+            raise UserError(f"The model has no layer for the adapter's {name}. Give the model that the run began with.")

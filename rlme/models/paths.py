@@ -31,16 +31,23 @@ class ForwardPath(NamedTuple):
     has_separate_head: bool  # `Head.of(model)` gives its logits, so they can be computed in chunks
 
 
+_NO_SHORTCUTS = ForwardPath(shares_prefixes=False, has_separate_head=False)
+
+
 @torch.no_grad()
 def choose_path(model: Any, share_prefixes: bool) -> ForwardPath:
     """Try the shortcuts. A model that can share prefixes is left switched to our attention."""
     if model.config.is_encoder_decoder:
-        return ForwardPath(shares_prefixes=False, has_separate_head=False)
+        return _NO_SHORTCUTS
 
     probe = torch.tensor([_PROBE], device=model.device)
     head_inputs: list[Tensor] = []
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
-        expected = model(input_ids=probe, use_cache=False).logits[0]
+    try:
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
+            expected = model(input_ids=probe, use_cache=False).logits[0]
+    except (RuntimeError, ValueError):
+        # A model that is yet to be sharded is on the CPU, and may have kernels for a GPU alone.
+        return _NO_SHORTCUTS
 
     def logits_by_head() -> Tensor:
         return Head.of(model)(head_inputs[0][0])
@@ -51,7 +58,7 @@ def choose_path(model: Any, share_prefixes: bool) -> ForwardPath:
     # The first repeats the model's own arithmetic, so in any precision it must agree closely.
     is_known_head = _gives(logits_by_head, expected, _FLOAT32_TOLERANCE)
     if not (is_known_head and _gives(logits_by_parts, expected, _tolerance(model))):
-        return ForwardPath(shares_prefixes=False, has_separate_head=False)
+        return _NO_SHORTCUTS
     shares_prefixes = share_prefixes and config_allows_sharing(model.config) and _enable_sharing(model, expected)
     return ForwardPath(shares_prefixes, has_separate_head=True)
 

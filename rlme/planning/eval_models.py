@@ -36,7 +36,7 @@ from rlme.planning.launch import judges_to_place, load_models, with_builtin_mode
 from rlme.planning.merging import write_whole_model
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
-from rlme.scoring.context import RewardContext
+from rlme.scoring.context import RewardContext, judging_length
 from rlme.scoring.measures import Measure, start_accuracy, start_monitors
 from rlme.store.folder import run_folders
 from rlme.store.saved_weights import SavedWeights, find_saved_weights
@@ -71,14 +71,22 @@ class EvalModel:
         announce_code(self.config, self._display.say)
         self._tokenizer = Tokenizer(self.config.model.name, self.config.model.trust_remote_code)
 
+        prompts_by_source = {}
+        for source in sources or [_OWN_HELD_OUT]:
+            problems = self._load_dataset(source, size) if sources else self._load_own_held_out()
+            problems = sample_in_order(problems, size or len(problems), seed=0)
+            prompts_by_source[source] = Prompts(problems, self.config, self._tokenizer, held_out=True)
+        longest_prompt = max(prompts.longest for prompts in prompts_by_source.values())
+        longest_episode = longest_prompt + self.config.rollout.max_tokens
+
         judging_config = self.config
         if self._template:  # so that the judge `self` is the untrained model, and the same for all
             judging_config = self.config.changed({"model.name": self._template.config.model.name})
-        self._context = resources.enter_context(closing(RewardContext(judging_config, [], self._display.warn)))
+        context = RewardContext(judging_config, [], self._display.warn, engine_length=judging_length(longest_episode))
+        self._context = resources.enter_context(closing(context))
+        for source, prompts in prompts_by_source.items():
+            self.datasets[source] = self._held_out_set(source, prompts)
 
-        for source in sources or [_OWN_HELD_OUT]:
-            problems = self._load_dataset(source, size) if sources else self._load_own_held_out()
-            self.datasets[source] = self._held_out_set(source, sample_in_order(problems, size or len(problems), seed=0))
         self.config, self.engine_reason = choose_engine(
             self.config,
             hardware.gpus,
@@ -129,7 +137,8 @@ class EvalModel:
         )
         return fit_workers(workload, warn)
 
-    def _held_out_set(self, source: str, problems: Sequence[Problem]) -> HeldOutSet:
+    def _held_out_set(self, source: str, prompts: Prompts) -> HeldOutSet:
+        problems = prompts.problems
         warn = self._display.warn
         warn_of_overlap(self._training_problems, problems, lambda message: warn(f"{self.name}: {message}"))
         monitor_names = list(self.config.monitor.rewards)
@@ -138,7 +147,6 @@ class EvalModel:
 
         accuracy = start_accuracy(self._context, problems)
         monitors = start_monitors(self._context, list(dict.fromkeys(monitor_names)), problems)
-        prompts = Prompts(problems, self.config, self._tokenizer, held_out=True)
         warn_of_doubtful_rows([prompts], warn)
         if not accuracy.reward and not monitors:
             warn(f"With no answers in {source}, only lengths are measured. For a judge's view, add --monitor judge.")

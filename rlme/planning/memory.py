@@ -148,7 +148,8 @@ def vllm_needs(job: Job, device: Device, size: ModelSize, cached_tokens: float) 
     if sequences == "auto":
         sequences = sequences_at_once(job)
 
-    weights = number * (size.weights - size.tower_weights + _adapter_weights(job.config, size))
+    unpacked_weights = size.weights - size.tower_weights - size.packed_weights + _adapter_weights(job.config, size)
+    weights = number * unpacked_weights + size.packed_weights * size.packed_bits / 8
     pass_tokens = _VLLM_PASS_TOKENS * (2 if device.memory >= _VLLM_LARGE_CARD else 1)
     # It has kernels for linear attention, which then takes no more than the other kind.
     as_attention = replace(size, query_width=size.query_width + size.recurrent_width, recurrent_width=0)

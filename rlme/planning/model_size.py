@@ -14,6 +14,7 @@ from rlme.models.paths import config_allows_sharing
 
 # These compute their activation function in several steps, and each step makes a tensor.
 _STEPWISE_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation", "GptOssExperts")
+_BITS_OF_SCALES = 0.75  # for each packed weight, with the padding that kernels add
 _USUAL_STATE_SIZE = 128  # of a recurrent layer that does not name its own
 
 
@@ -26,6 +27,8 @@ class ModelSize:
     linear_weights: int  # of the linear layers but the head
     head_weights: int
     is_tied: bool  # the head is the embeddings
+    packed_weights: int  # that a quantized checkpoint holds in fewer bits, as vLLM keeps them
+    packed_bits: float  # for each of those, with its share of the scales
     is_quantized: bool
     can_share_prefixes: bool
     has_fused_attention: bool
@@ -69,13 +72,16 @@ def model_size(settings: ModelConfig) -> ModelSize:
     heads = getattr(text_config, "num_attention_heads", 1)
     query_widths, key_widths = _attention_widths(modules, heads, text_config.hidden_size)
     recurrent_layers = [module for module in modules if hasattr(module, "A_log")]  # their rate of decay
+    quantization = getattr(model_config, "quantization_config", None) or {}
     return ModelSize(
         weights=sum(weight.numel() for weight in model.parameters()),
         tower_weights=sum(weight.numel() for weight in set(model.parameters()) - text_weights),
         linear_weights=sum(inputs * outputs for inputs, outputs in linear_shapes),
         head_weights=head.weight.numel(),
         is_tied=head.weight is model.get_input_embeddings().weight,
-        is_quantized=bool(getattr(model_config, "quantization_config", None)),
+        packed_weights=_packed_weights(model, quantization),
+        packed_bits=_packed_bits(quantization),
+        is_quantized=bool(quantization),
         can_share_prefixes=config_allows_sharing(model_config) and not recurrent_layers,
         has_fused_attention=_has_fused_attention(modules, text_config),
         has_fused_activation=not any(type(module).__name__ in _STEPWISE_ACTIVATIONS for module in modules),
@@ -95,6 +101,21 @@ def model_size(settings: ModelConfig) -> ModelSize:
         recurrent_width=sum(_recurrent_width(layer, text_config) for layer in recurrent_layers),
         state=sum(_recurrent_width(layer, text_config) * _state_size(layer) for layer in recurrent_layers),
     )
+
+
+def _packed_weights(model: Any, quantization: dict[str, Any]) -> int:
+    """MXFP4 packs the experts, and other formats the linear layers too."""
+    if not quantization:
+        return 0
+    weights = _expert_stacks(model)
+    if quantization.get("quant_method") != "mxfp4":
+        weights += [layer.weight for layer in adapted_layers(model).values()]
+    return sum(weight.numel() for weight in weights)
+
+
+def _packed_bits(quantization: dict[str, Any]) -> float:
+    usual_bits = 4 if quantization.get("quant_method") == "mxfp4" else 8
+    return quantization.get("bits", usual_bits) + _BITS_OF_SCALES
 
 
 def _inputs_and_outputs(layer: Any) -> tuple[int, int]:
@@ -133,11 +154,14 @@ def _inner_width(model: Any, hidden_size: int) -> int:
     return width
 
 
-def _expert_width(decoder: Any, text_config: Any) -> int:
+def _expert_stacks(model: Any) -> list[Any]:
     """transformers stacks a layer's experts into weights of [expert, rows, columns]."""
+    return [weight for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
+
+
+def _expert_width(decoder: Any, text_config: Any) -> int:
     experts_per_token = getattr(text_config, "num_experts_per_tok", None) or getattr(text_config, "top_k_experts", 0)
-    stacks = [weight for name, weight in decoder.named_parameters() if "experts" in name and weight.ndim == 3]
-    return (experts_per_token or 1) * sum(sum(stack.shape[1:]) for stack in stacks)
+    return (experts_per_token or 1) * sum(sum(stack.shape[1:]) for stack in _expert_stacks(decoder))
 
 
 def _norm_width(decoder: Any, heads: int) -> int:

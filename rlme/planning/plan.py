@@ -28,8 +28,7 @@ from rlme.planning.python_arguments import PythonObjects
 from rlme.planning.rewards import RunRewards, reward_context, start_rewards, with_second_judge
 from rlme.planning.tracking import Tracking
 from rlme.reporting.terminal import Display
-
-_JUDGE_TEMPLATE_TOKENS = 2048  # room to spare, for when the policy's engine also serves as the judge
+from rlme.scoring.context import judging_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,9 +116,8 @@ def make_plan(
         held_out = Prompts(held_out_problems, config, tokenizer, held_out=True)
         warn_of_doubtful_rows([prompts, held_out], display.warn)
         longest_episode = max(prompts.longest, held_out.longest) + config.rollout.max_tokens
-        # Twice that, since not every row was tokenized: see `Prompts.longest`.
-        roomy_length = 2 * longest_episode + _JUDGE_TEMPLATE_TOKENS
-        wanted_length = length_to_serve(tokenizer.model_config, longest_episode, roomy_length)
+        # The policy's engine may serve as the judge too.
+        wanted_length = length_to_serve(tokenizer.model_config, longest_episode, judging_length(longest_episode))
         # The policy's engine holds that, or its model's context if less. Each judge does the same with its own.
         max_length = min(tokenizer.context_length, wanted_length)
 

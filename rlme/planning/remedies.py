@@ -12,6 +12,7 @@ from typing import Any
 
 from rlme.cluster.hardware import Hardware
 from rlme.core import UserError
+from rlme.models.architectures import automatic_dtype, load_model_config
 from rlme.planning.memory import GB
 from rlme.planning.model_size import ModelSizes
 from rlme.planning.sizing import CardSizer
@@ -120,8 +121,15 @@ def _lora(workload: Workload) -> Iterator[Change]:
 
 
 def _half_precision(workload: Workload) -> Iterator[Change]:
-    if workload.config.model.dtype == "float32":
-        dtype = "bfloat16" if workload.hardware.has_bfloat16 else "float16"
+    model = workload.config.model
+    if model.dtype != "float32":
+        return
+    dtypes = set()  # that suit the policy and each judge, which share one
+    for name in {job.config.model.name for job in workload.place().jobs}:
+        model_config = load_model_config(name, model.trust_remote_code)
+        dtypes.add(automatic_dtype(model_config, on_gpu=True, has_bfloat16=workload.hardware.has_bfloat16))
+    if "float32" not in dtypes:
+        (dtype,) = dtypes
         yield Change(f"model.dtype={dtype}", {"model.dtype": dtype})
 
 
@@ -141,7 +149,7 @@ def _smaller_judge(workload: Workload) -> Iterator[Change]:
 def _fewer_tokens(workload: Workload) -> Iterator[Change]:
     tokens = workload.config.rollout.max_tokens // 2
     while tokens >= _FEWEST_TOKENS and workload.task != "score":
-        yield Change(f"--max-tokens {tokens}", {"rollout.max_tokens": tokens})
+        yield Change(f"rollout.max_tokens={tokens}", {"rollout.max_tokens": tokens})
         tokens //= 2
 
 

@@ -42,6 +42,8 @@ def check_same_settings(run: RunFolder, config: Config, *, allow_old_defaults: b
 
     def is_allowed(key: str, before: Any, now: Any) -> bool:
         is_old_default = is_from_first_release and _is_changed_default(key, before, now)
+        if key == "model.dtype" and not allow_old_defaults:
+            return True  # it changes only rounding, and the next card may lack this precision
         return _is_left_to_the_audit(key, before, now) or _is_open_date(key, before, now) or is_old_default
 
     changes = _describe_changes(general_config(run.config), config, is_allowed)

@@ -22,6 +22,13 @@ from rlme.scoring.endpoint import Endpoint
 from rlme.scoring.handles import ModelHandle, make_handle
 from rlme.scoring.options import build_reward, find_reward, passed_arguments, simple_arguments
 
+_JUDGE_TEMPLATE_TOKENS = 2048  # room to spare
+
+
+def judging_length(episode_tokens: int) -> int:
+    """Room for a judge's prompt about such an episode. It is twice that, since not every row was tokenized."""
+    return 2 * episode_tokens + _JUDGE_TEMPLATE_TOKENS
+
 
 class RewardContext:
     def __init__(

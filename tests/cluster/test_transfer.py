@@ -16,6 +16,7 @@ from rlme.cluster.worker import Worker
 from rlme.core import Request, Sampling, Weights
 from rlme.engines import vllm_engine
 from rlme.learner.learner import Learner
+from rlme.learner.transfer import tensors_to_send
 
 pytestmark = pytest.mark.vllm
 WHOLE = {"rollout.engine": "vllm", "model.lora_rank": 0}
@@ -54,8 +55,10 @@ def sleep_transfer_and_sample(config, tensors):
 @pytest.mark.parametrize("name", ["Qwen3", pytest.param("Qwen3-MoE", marks=pytest.mark.slow)])
 def test_an_engine_sleeps_takes_a_transfer_and_wakes_with_the_new_weights(family, name):
     config = config_for(family(name), WHOLE)
-    weights = perturb(Learner(config)).weights()
-    was_asleep, reply = run_in_new_process(sleep_transfer_and_sample, config, weights.tensors)
+    learner = perturb(Learner(config))
+    weights = learner.weights()
+    sent = {name: weights.tensors[name] for name in tensors_to_send(learner.policy.model)}
+    was_asleep, reply = run_in_new_process(sleep_transfer_and_sample, config, sent)
     expected = reference_logprobs(load_reference(family(name), weights), (5, 6, 7), reply.tokens)
     assert was_asleep and reply.logprobs == pytest.approx(expected.tolist(), abs=3e-4)
 

@@ -49,3 +49,10 @@ def test_a_mistake_in_the_flags_is_refused_before_any_check(cli):
 def test_a_urls_password_and_signature_are_redacted():
     text = "no answer from https://me:p@ss@proxy.example/file?signature=abc today"
     assert redacted(text) == "no answer from https://proxy.example/file today"
+
+
+def test_a_missed_update_is_found_even_below_a_runs_limit_on_the_gap(cli, family, monkeypatch):
+    flags = ["--no-ray", "--model", family("Qwen3"), "--engine", "transformers", "--set", "model.dtype=bfloat16"]
+    assert cli("doctor", *flags).status == 0
+    monkeypatch.setattr("rlme.engines.transformers_engine.TransformersEngine.load", lambda *_: None)
+    assert "The engine missed the update" in cli("doctor", *flags).out

@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
-from helpers import config_for, load_reference, reference_logprobs, sequence_of
+from helpers import config_for, load_reference, perturb, reference_logprobs, sequence_of
 from transformers import AutoModelForSeq2SeqLM
 
 import rlme
 from rlme.core import LogprobQuery, Request, Sampling
 from rlme.engines.decoding import _inverse_cdf
 from rlme.engines.transformers_engine import TransformersEngine
+from rlme.learner.learner import Learner
 from rlme.learner.policy import Policy
 
 
@@ -82,3 +83,9 @@ def test_the_inverse_cdf_by_blocks_equals_the_one_over_the_whole_vocabulary(size
     cumulative = probabilities.double().cumsum(-1)[rows]
     expected = torch.searchsorted(cumulative, quantiles * cumulative[:, -1:], right=True)[:, 0]
     assert torch.equal(_inverse_cdf(probabilities, rows, quantiles), expected)
+
+
+def test_an_adapter_for_a_layer_that_the_model_lacks_is_refused(tiny):
+    weights = perturb(Learner(config_for(tiny(num_hidden_layers=3)))).weights()
+    with pytest.raises(rlme.UserError, match=r"no layer for the adapter's .*layers\.2"):
+        TransformersEngine(config_for(tiny())).load(weights)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import rlme
 from rlme.learner.learner import FrozenLogprobs, Learner
+from rlme.learner.transfer import tensors_to_send
 from rlme.store.checkpoints import LEARNER_FILE
 
 SHORTAGE = "CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -85,3 +86,14 @@ def test_a_vision_tower_does_not_train_and_a_checkpoint_that_holds_one_loads(fam
     resumed = Learner(config)
     resumed.load_state(str(tmp_path))
     assert relative_error(resumed.policy.parameters, learner.policy.parameters) == 0
+
+    stranger = {"weight/model.language_model.layers.7.mlp.up_proj.weight": torch.zeros(1)}
+    save_file(load_file(tmp_path / LEARNER_FILE) | stranger, tmp_path / LEARNER_FILE)
+    with pytest.raises(rlme.UserError, match=r"has no model\.language_model\.layers\.7"):
+        resumed.load_state(str(tmp_path))
+
+
+def test_a_transfer_sends_a_checkpoints_buffers_too_and_a_tied_weight_once(family):
+    model = Learner(config_for(family("Gemma 4"), {"model.lora_rank": 0})).policy.model
+    assert set(tensors_to_send(model)) == set(model.state_dict()) - {"lm_head.weight"}
+    assert set(tensors_to_send(model)) > set(dict(model.named_parameters()))

@@ -127,3 +127,10 @@ def test_apples_gpu_is_used_where_it_is_there(monkeypatch, settings, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert device_for(config_for("unused", settings)).type == device
+
+
+def test_a_run_resumes_in_another_precision(train):
+    run = train({"model.dtype": "bfloat16"}, reward="random", steps=1)
+    run = rlme.train(resume=run, steps=2, settings={"model.dtype": "auto"})
+    assert run.config["model"]["dtype"] == "float32"
+    assert run.metrics[1]["logprob_gap"] < 1e-4 < run.metrics[0]["logprob_gap"]

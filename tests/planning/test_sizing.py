@@ -231,7 +231,14 @@ def test_a_judge_takes_no_more_than_it_can_use_beside_a_trainer_of_the_users(fit
         ("4B", 24, {}, "8B", "as its own judge", {"judge": None}),
         ("0.6B", 16, {}, "8B", "a judge of up to", {"judge": "0.6B"}),
         ("8B", 24, {}, None, "recompute=true with 2 such GPUs", {"gpus": 2, "settings": {"learner.recompute": True}}),
-        ("4B", 24, {"rollout.max_tokens": 4096}, None, "--max-tokens 1024", {"settings": {"rollout.max_tokens": 1024}}),
+        (
+            "4B",
+            24,
+            {"rollout.max_tokens": 4096},
+            None,
+            "rollout.max_tokens=1024",
+            {"settings": {"rollout.max_tokens": 1024}},
+        ),
         (
             *("8B", 80, FULL, None, "5 such GPUs (learner.workers=4, learner.shard=true, learner.recompute=true)"),
             {"gpus": 5, "settings": FULL | {"learner.workers": 4, "learner.shard": True, "learner.recompute": True}},
@@ -307,3 +314,27 @@ def test_cards_before_ampere_have_no_bfloat16(cards, capability, has_bfloat16):
     cards(16, capability=capability)
     with find_hardware(config_for("model"), dry_run=False) as hardware:
         assert (hardware.gpus, hardware.has_bfloat16) == (1, has_bfloat16)
+
+
+def sized_for_one_card(folder, model_config, card, settings):
+    (folder / "config.json").write_text(json.dumps(model_config))
+    hardware = Hardware([Machine("here", 8, 1, cards=(card,))], 1)
+    config = config_for(str(folder), settings)
+    warnings = []
+    workload = Workload(config=config, hardware=hardware, judges=[], max_length=3000, prompt_tokens=200, task="train")
+    return fit_workers(workload, warnings.append, dry_run=True), warnings
+
+
+def test_gpt_oss_20b_fits_an_h100_since_vllm_keeps_its_experts_packed(tmp_path):
+    shape = {"num_hidden_layers": 24, "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}}
+    card = Card(CARDS[80], (9, 0))
+    settings = {"model.dtype": "bfloat16", "rollout.engine": "vllm"}
+    placement, warnings = sized_for_one_card(tmp_path, {"model_type": "gpt_oss"} | shape, card, settings)
+    share = placement.jobs[1].config.rollout.gpu_memory
+    assert not warnings
+    assert 14e9 < share * card.memory < card.memory - 42e9  # the checkpoint's size, and the learner's unpacked copy
+
+
+def test_float16_is_no_remedy_for_a_model_that_overflows_in_it(tmp_path):
+    _, (warning,) = sized_for_one_card(tmp_path, {"model_type": "gemma2"}, Card(CARDS[16], (7, 5)), TRANSFORMERS)
+    assert "cannot fit" in warning and "float16" not in warning
