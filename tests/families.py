@@ -4,23 +4,11 @@ A family is saved as its makers publish it. So one with a vision tower has that 
 language layers sit under a prefix.
 """
 
-from tiny import END, make_tokenizer
+from tiny import END, GPT2_SIZES, SIZES, make_tokenizer
 
 WINDOW = 6  # tokens; shorter than the tests' prompts and replies, so that it matters
-_TEXT = {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.1,
-    "eos_token_id": END,
-    "pad_token_id": END,
-    "bos_token_id": None,
-}
+_TOKENS = {"vocab_size": 512, "eos_token_id": END, "pad_token_id": END, "bos_token_id": None}
+_TEXT = SIZES | _TOKENS
 _SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 _LLAMA3_ROPE = {
@@ -113,11 +101,7 @@ FAMILIES = {
     ),
     "gpt-oss": ("gpt_oss", _TEXT | _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "SmolLM3": ("smollm3", _TEXT | {"no_rope_layers": [1, 0]}),
-    "GPT-2": (
-        "gpt2",
-        {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.1}
-        | {"vocab_size": 512, "eos_token_id": END, "pad_token_id": END, "bos_token_id": None},
-    ),
+    "GPT-2": ("gpt2", GPT2_SIZES | _TOKENS),
 }
 
 

@@ -9,6 +9,17 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 END, SECOND_END = 0, 1
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+GPT2_SIZES = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.1}
 
 
 @cache
@@ -50,20 +61,11 @@ def save_model(folder, kind="llama", *, bos=False, chat=True, generation=None, s
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.1,
-    }
+    sizes = SIZES
     if kind == "ouro":
         import rlme.looped.ouro  # noqa: F401
     if kind == "gpt2":
-        sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.1}
+        sizes = GPT2_SIZES
     if kind == "t5":
         sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 2}
     tokens = {"vocab_size": 512, "eos_token_id": END, "pad_token_id": END, "bos_token_id": 3 if bos else None}

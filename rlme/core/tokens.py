@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 Tokens = tuple[int, ...]
 TokenPair = tuple[Tokens, Tokens]  # a prompt and its continuation
 ADAPTER_FILE = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."  # before a parameter's name, in the model that PEFT wraps
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Weights:
 
 def adapter_name(parameter: str) -> str:
     """The name under which PEFT saves an adapter's parameter."""
-    return f"base_model.model.{parameter.replace('.default.', '.')}"
+    return PEFT_PREFIX + parameter.replace(".default.", ".")
 
 
 class TokenScorer(Protocol):

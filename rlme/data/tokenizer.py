@@ -1,7 +1,6 @@
 """Turns messages into a model's prompt and token ids, and ids back into text."""
 
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,12 +14,11 @@ from rlme.answers.reasoning import REASONING_TAG
 from rlme.config import dates
 from rlme.core import Message, Tokens, UserError, first_line
 from rlme.data.chat_template import ChatTemplate
-from rlme.data.tokenizer_files import open_tokenizer
-from rlme.models.architectures import Architecture, architecture_of, load_model_config, quiet_transformers
+from rlme.data.tokenizer_files import copy_processors, open_tokenizer
+from rlme.models.architectures import Architecture, architecture_of, has_towers, load_model_config, quiet_transformers
 
 # For models with relative positions, whose config states no limit. It is flan-t5's training length.
 _DEFAULT_CONTEXT_LENGTH = 2048
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _MATCHES_NOTHING = "(?!)"
 # gpt-oss ends a turn with either of these. Its `<|end|>` ends only one message, such as the analysis.
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}
@@ -99,14 +97,9 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer beside a model. One with a vision tower also needs its processors, to be served."""
-        from transformers.utils import cached_file
-
         self.hf_tokenizer.save_pretrained(folder)
-        if self.model_config.get_text_config() is self.model_config:
-            return
-        for name in _PROCESSOR_FILES:
-            with suppress(OSError):  # no model has them all
-                shutil.copyfile(cached_file(self.name, name), Path(folder, name))
+        if has_towers(self.model_config):
+            copy_processors(self.name, folder)
 
     def leading_control_token(self, text: str) -> int | None:
         """The id of the control token that a text begins with, unless `decode` would keep that token."""

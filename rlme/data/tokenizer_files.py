@@ -5,10 +5,13 @@ a tekken.json with a class that has no chat template and never reads a control t
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from rlme.core import UserError
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def open_tokenizer(name: str, trust_remote_code: bool) -> Any:
@@ -21,6 +24,13 @@ def open_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if tekken_file and not tokenizer.chat_template:
         tokenizer.chat_template = _read_chat_template(name)
     return tokenizer
+
+
+def copy_processors(name: str, folder: str | Path) -> None:
+    """Copy the files that say how a model's images are prepared. No model has them all."""
+    for file_name in _PROCESSOR_FILES:
+        if path := _find_file(name, file_name):
+            shutil.copyfile(path, Path(folder, file_name))
 
 
 def _convert_tekken(name: str, tekken_file: Path) -> Any:

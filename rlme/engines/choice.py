@@ -33,16 +33,15 @@ def choose_engine(
     trains: bool = True,
     has_bfloat16: bool = True,
     assume_vllm: bool = False,
-    vllm_obstacle: str = "",
 ) -> tuple[Config, str]:
     """Returns the settings with both choices written in, and the reason for that engine.
 
     `model_config` is transformers' config of the model, and `has_bfloat16` is about the GPUs.
-    `assume_vllm` is for a dry run that plans for another machine. `vllm_obstacle` says why vLLM cannot
-    run this model, if the caller knows a reason.
+    `assume_vllm` is for a dry run that plans for another machine.
     """
     has_vllm = assume_vllm or find_spec("vllm") is not None
     dtype = _choose_dtype(config, gpus, has_bfloat16, model_config)
+    vllm_obstacle = architecture_of(model_config).vllm_obstacle if model_config else ""
     wants_vllm = config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpus > 0)
     if wants_vllm and has_vllm and model_config and not vllm_obstacle:
         uses_lora = config.model.lora_rank > 0

@@ -20,9 +20,8 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rlme.core.tokens import PEFT_PREFIX
 from rlme.models.loading import linear_layers
-
-_PEFT_PREFIX = "base_model.model."
 
 
 def accept_learners_weights(model: Any, skeleton: Any) -> None:
@@ -67,11 +66,11 @@ def rename_adapters(tensors: Mapping[str, Any], vllm_names: Mapping[str, Sequenc
     """Rename PEFT's tensors for vLLM, and leave out the adapters that are zero and so change nothing."""
     renamed = {}
     for tensor_name, tensor in tensors.items():
-        layer_name, marker, matrix = tensor_name.removeprefix(_PEFT_PREFIX).partition(".lora_")
-        if not tensors[f"{_PEFT_PREFIX}{layer_name}.lora_B.weight"].any():
+        layer_name, marker, matrix = tensor_name.removeprefix(PEFT_PREFIX).partition(".lora_")
+        if not tensors[f"{PEFT_PREFIX}{layer_name}.lora_B.weight"].any():
             continue
         for name in vllm_names.get(layer_name, [layer_name]):
-            renamed[f"{_PEFT_PREFIX}{name}{marker}{matrix}"] = tensor
+            renamed[f"{PEFT_PREFIX}{name}{marker}{matrix}"] = tensor
     return renamed
 
 

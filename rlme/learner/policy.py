@@ -15,12 +15,12 @@ from torch import Tensor
 
 from rlme.config import Config
 from rlme.core import TrainSequence, Weights
-from rlme.core.tokens import TokenPair, adapter_name
+from rlme.core.tokens import PEFT_PREFIX, TokenPair, adapter_name
 from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
 from rlme.models.devices import compute_dtype, device_for, to_device
-from rlme.models.loading import language_modules, load_model
+from rlme.models.loading import load_model, tower_weights
 from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
 from rlme.models.paths import choose_path
 from rlme.models.sharing import SharedPrefix
@@ -200,7 +200,7 @@ class Policy:
         self.peft.peft_config["default"].base_model_name_or_path = base_name
         self.model.config.name_or_path = base_name
         if tensors := self.gather(self.parameters):
-            adapters = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+            adapters = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
             self.peft.save_pretrained(folder, save_embedding_layers=False, state_dict=adapters)
 
 
@@ -214,8 +214,7 @@ def _round_embeddings(model: Any, dtype: torch.dtype) -> None:
 
 def _freeze_towers(model: Any) -> None:
     """Text gives a vision tower no gradient, so it needs no optimiser state and must not decay."""
-    text_weights = {weight for module in language_modules(model) for weight in module.parameters(recurse=False)}
-    for weight in set(model.parameters()) - text_weights:
+    for weight in tower_weights(model):
         weight.requires_grad_(False)
 
 

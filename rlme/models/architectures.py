@@ -50,6 +50,11 @@ def architecture_of(model_config: Any) -> Architecture:
     return Architecture()
 
 
+def has_towers(model_config: Any) -> bool:
+    """Whether the language model is one part among others, such as a vision tower."""
+    return model_config.get_text_config() is not model_config
+
+
 def automatic_dtype(model_config: Any, on_gpu: bool, has_bfloat16: bool) -> str:
     """What `model.dtype=auto` means: 16 bits on an NVIDIA GPU, in a form that suits the card and the model."""
     if not on_gpu:

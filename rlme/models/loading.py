@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from rlme.config.schema import ModelConfig
 from rlme.core import UserError, Weights, first_line
 from rlme.core.tokens import adapter_name
-from rlme.models.architectures import load_model_config, quiet_transformers
+from rlme.models.architectures import has_towers, load_model_config, quiet_transformers
 from rlme.models.devices import best_device
 from rlme.models.products import float32_linear
 
@@ -113,14 +113,20 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 def language_model(model: Any) -> Any:
     """Find the part of a causal model that turns tokens into hidden states."""
-    return model.get_decoder() if _has_towers(model) else model.base_model
+    return model.get_decoder() if has_towers(model.config) else model.base_model
 
 
 def language_modules(model: Any) -> set[torch.nn.Module]:
     """Find the modules that text passes through: all but those of a vision or an audio tower."""
-    if not _has_towers(model):
+    if not has_towers(model.config):
         return set(model.modules())
     return {*language_model(model).modules(), model.get_output_embeddings()}
+
+
+def tower_weights(model: Any) -> set[Tensor]:
+    """Find the weights that text does not pass through."""
+    text_weights = {weight for module in language_modules(model) for weight in module.parameters(recurse=False)}
+    return set(model.parameters()) - text_weights
 
 
 def is_in_a_tower(model: Any, name: str) -> bool:
@@ -130,10 +136,6 @@ def is_in_a_tower(model: Any, name: str) -> bool:
         if name.startswith(f"{module_name}.") and text_modules.isdisjoint(module.modules()):
             return True
     return False
-
-
-def _has_towers(model: Any) -> bool:
-    return model.config.get_text_config() is not model.config
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:

@@ -93,7 +93,6 @@ class EvalModel:
             model_config=self._tokenizer.model_config,
             trains=False,
             has_bfloat16=hardware.has_bfloat16,
-            vllm_obstacle=self._tokenizer.architecture.vllm_obstacle,
         )
         self._place(self.config, hardware, self._display.warn)  # a model that cannot fit is refused before any loads
 

@@ -9,7 +9,7 @@ import torch
 from rlme.cluster.placement import Job
 from rlme.config.schema import ModelConfig
 from rlme.models.architectures import architecture_of, load_model_config
-from rlme.models.loading import adapted_layers, empty_model, language_model, language_modules
+from rlme.models.loading import adapted_layers, empty_model, language_model, tower_weights
 from rlme.models.paths import config_allows_sharing
 
 # These compute their activation function in several steps, and each step makes a tensor.
@@ -67,7 +67,6 @@ def model_size(settings: ModelConfig) -> ModelSize:
     decoder = language_model(model)
     modules = list(decoder.modules())
 
-    text_weights = {weight for module in language_modules(model) for weight in module.parameters(recurse=False)}
     linear_shapes = [_inputs_and_outputs(layer) for layer in adapted_layers(model).values()]
     heads = getattr(text_config, "num_attention_heads", 1)
     query_widths, key_widths = _attention_widths(modules, heads, text_config.hidden_size)
@@ -75,7 +74,7 @@ def model_size(settings: ModelConfig) -> ModelSize:
     quantization = getattr(model_config, "quantization_config", None) or {}
     return ModelSize(
         weights=sum(weight.numel() for weight in model.parameters()),
-        tower_weights=sum(weight.numel() for weight in set(model.parameters()) - text_weights),
+        tower_weights=sum(weight.numel() for weight in tower_weights(model)),
         linear_weights=sum(inputs * outputs for inputs, outputs in linear_shapes),
         head_weights=head.weight.numel(),
         is_tied=head.weight is model.get_input_embeddings().weight,

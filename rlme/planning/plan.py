@@ -106,7 +106,6 @@ def make_plan(
             trains=trains,
             has_bfloat16=hardware.has_bfloat16,
             assume_vllm=bool(hardware.shortage),
-            vllm_obstacle=tokenizer.architecture.vllm_obstacle,
         )
         _check_parallelism(config, tokenizer, display)
         if trains and (note := frozen_experts_note(config, tokenizer.model_config)):
