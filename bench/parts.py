@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -76,6 +76,7 @@ def judging(settings: Settings) -> dict[str, Any]:
     from rlme.core import make_sample
     from rlme.planning.launch import load_judges
     from rlme.scoring.context import RewardContext
+    from rlme.scoring.handles import ModelHandle
 
     config, rng = config_of({**settings, "rewards.judge.shows_problem": "always"}), random.Random(0)
     questions = ["Does the response correctly answer the question?", "Is the response polite?"]
@@ -93,7 +94,7 @@ def judging(settings: Settings) -> dict[str, Any]:
                 for question in questions:
                     for sample in group:
                         text = JudgePrompt(question, TEMPLATE, "yes", "no", "reply").render(sample, None)
-                        ids = torch.tensor([context.handles["self"].encode(text)], device=model.device)
+                        ids = torch.tensor([cast(ModelHandle, context.model("self")).encode(text)], device=model.device)
                         model(ids, use_cache=False, logits_to_keep=1).logits.log_softmax(-1).cpu()
                 seconds["plain"].append(time.perf_counter() - began)
     return seconds

@@ -13,7 +13,8 @@ To write a reward that                  start from
     reads the run's settings            overlong.py
     keeps state in checkpoints          coin.py
     wraps another reward                concise.py
-    asks a model                        judge.py
+    asks a language model               rubric.py, and panel.py for the pieces of a judge
+    asks a classifier                   reward_model.py
 """
 
 from .coin import Random
@@ -24,6 +25,9 @@ from .judge_prompt import Question
 from .majority_vote import MajorityVote
 from .on_task import OnTask
 from .overlong import Overlong
+from .pairwise import Pairwise
+from .reward_model import RewardModel
+from .rubric import Rubric
 from .text_match import F1, ExactMatch
 from .verifiable import Verifiable
 
@@ -36,7 +40,10 @@ __all__ = [
     "MajorityVote",
     "OnTask",
     "Overlong",
+    "Pairwise",
     "Question",
     "Random",
+    "RewardModel",
+    "Rubric",
     "Verifiable",
 ]

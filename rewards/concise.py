@@ -48,6 +48,7 @@ class Concise(Reward):
         inner = self._judge_with_length_question() if self.ask else self.reward
         self._inner = context.reward(inner)
         self.labels = self._inner.labels
+        self.compares_replies = self._inner.compares_replies
 
     def describe(self) -> str:
         if self.ask:

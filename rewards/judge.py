@@ -1,55 +1,37 @@
 """RLME's reward: the log-probability that a judge model answers "yes" to a question about a reply.
 
-Start at `Judge.score`, which takes three steps:
+Start at `Judge.score`. It makes a query for each reply and question (judge_prompt.py), has its
+models give their verdicts (panel.py), and adds those up.
 
-1. Make the prompts, one for each reply and question (judge_prompt.py).
-2. Ask each model how likely yes and no are after each prompt (verdicts.py).
-3. Combine a reply's verdicts into its score.
-
-judge_checks.py catches bad options and unfit models. anchors.py chooses the rows, if any, whose
-reference the judge may see.
+judge_checks.py catches bad options. anchors.py chooses the rows, if any, whose reference the judge
+may see.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
-from rlme import Context, Group, LanguageModel, Reward, Sample, Score, UserError
+from rlme import Context, Group, Sample, Score, UserError
 
 from . import judge_checks as checks
 from .anchors import Anchors
 from .judge_prompt import TEMPLATE, JudgePrompt, Question
-from .verdicts import CERTAIN_NO, Verdict, read_verdicts
+from .panel import Panel, PanelJudge, failure_among
+from .verdicts import Query, Verdict
 
 CORRECTNESS = "Does the response correctly answer the question?"
 # No verdict scores below this, so a reply that is too long to judge cannot gain by it.
 LOWEST_SCORE = -20.0
 
-_MODEL_DESCRIPTIONS = {"self": "the model's frozen self", "live": "the model as it trains"}
-
-
-@dataclass(frozen=True, eq=False)
-class _Term:
-    """One term of the sum that makes a score: one model is asked one question."""
-
-    model: LanguageModel
-    prompt: JudgePrompt
-    weight: float  # the model's weight times the question's
-    part_name: str  # its P(yes) is logged under this
-
-
-# What each step hands to the next, for one sample.
-_PromptTexts = dict[JudgePrompt, str]
-_Verdicts = dict[_Term, Verdict | None]  # None where the text is too long for the model
-
 
 @dataclass(eq=False)
-class Judge(Reward):
+class Judge(PanelJudge):
     """Rewards a reply by how surely a model answers yes to a question about it. Needs no labels.
 
     The score is the sum, over models and questions, of their weights times log P(yes).
+    `PanelJudge` has the options that choose the models.
 
         Judge("Is the response polite?")
         Judge(["Is it polite?", Question("Is it brief?", weight=0.5)], model="google/flan-t5-base")
@@ -57,8 +39,6 @@ class Judge(Reward):
     Args:
         question: One question or a list. By default it asks whether the reply is correct.
         extra_questions: More questions, which are always shown the whole reply.
-        model: Who judges: "self" (the untrained policy, and the default), "live" (the policy as it
-            trains), a hub name, a folder or MODEL@URL. A list is averaged; a dict gives weights.
         sees: Whether the judge is shown the whole "reply" or only the extracted "answer".
             A thinking model's reasoning is no part of its reply. "reasoning" shows both.
         shows_problem: Whether the judge is shown the prompt that the reply was written for.
@@ -70,9 +50,8 @@ class Judge(Reward):
         normalise: Use P(yes) / (P(yes) + P(no)) in place of the raw P(yes).
         yes: The word that earns the reward.
         no: The word that does not.
-        any_spelling: Also count "Yes", " yes", "YES" and so on.
-        min_mass: The least probability that yes and no should get together. A first batch below
-            it stops the run. For a single reply, the shortfall counts as no.
+        scale: The lowest and the highest grade, for a judge that writes a grade in place of a yes
+            or a no. The grade's place on the scale stands for P(yes).
         anchor: The share of rows for which the judge is shown the reference.
 
     Attributes:
@@ -84,7 +63,6 @@ class Judge(Reward):
     question: str | Question | list[str | Question] | None = None
     _: KW_ONLY
     extra_questions: Sequence[str | Question] = ()
-    model: str | list[str] | dict[str, float] | None = None
     sees: Literal["reply", "answer", "reasoning"] | None = None
     shows_problem: Literal["auto", "always", "never", "as_needed"] = "auto"
     enough: Literal["auto"] | float = 1.0
@@ -93,9 +71,10 @@ class Judge(Reward):
     normalise: bool = True
     yes: str = "yes"
     no: str = "no"
-    any_spelling: bool = True
-    min_mass: float = 0.02
+    scale: tuple[int, int] | None = None
     anchor: float = 0.0
+
+    judge_options = ()  # they are its own
 
     def __post_init__(self) -> None:
         # What a setup shows the judge was chosen for the setup's question, not for this one.
@@ -109,7 +88,8 @@ class Judge(Reward):
         self._prompts = self._compile_prompts()
         checks.check_anchor_is_shown(self.anchor, self._prompts)
         checks.check_pay_limits(self.enough, self.floor)
-        checks.warn_of_open_questions(self._prompts, context.warn)
+        if not self.scale:
+            checks.warn_of_open_questions(self._prompts, context.warn)
 
         first_question = self._prompts[0].question.text
         self.own_question = "" if first_question == CORRECTNESS else first_question
@@ -120,86 +100,84 @@ class Judge(Reward):
         self._anchors = Anchors(self.anchor, context)
         self._has_rows_without_context = any(not problem.context for _, problem in context.problems)
 
-        model_weights = self._model_weights()
-        self._models = [context.model(name) for name in model_weights]
-        self._terms = self._list_terms(list(model_weights.values()))
-        checks.check_rows_fit(context.problems, self._prompts, self._models, self._render)
+        self.panel = Panel(self, context, normalise=self.normalise, scale=self.scale)
+        for source, problem in context.problems:
+            for query in self._queries_about(problem, source):
+                self.panel.check_fits(query.prompt, source)
+
+    def queries(self, group: Group) -> list[Query]:
+        return list(chain.from_iterable(map(self._queries_about, group)))
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        samples = [sample for group in groups for sample in group]
-
-        texts = [self._make_prompts(sample) for sample in samples]
-        verdicts = self._ask_models(texts)
-        if self._is_first_batch:
-            self._check_first_batch(samples, verdicts)
-            self._is_first_batch = False
+        samples = list(chain.from_iterable(groups))
+        queries = [self._queries_about(sample) for sample in samples]
+        verdicts_by_model = self.panel.ask(list(chain.from_iterable(queries)))
+        if self._is_first_batch and self.sees == "answer":
+            checks.warn_of_missing_numbers(samples, self._warn)
+        self._is_first_batch = False
 
         scores = []
-        for sample, sample_verdicts in zip(samples, verdicts, strict=True):
-            scores.append(self._combine(sample, sample_verdicts))
+        for sample, sample_queries in zip(samples, queries, strict=True):
+            verdicts = [[by_query[query] for query in sample_queries] for by_query in verdicts_by_model]
+            scores.append(self._combine(sample, verdicts))
         return _regroup(scores, groups)
 
-    # Step 1: make the prompts.
+    def variants(self) -> dict[str, PanelJudge]:
+        """A judge for each model with each wording of the question."""
+        if len(self._main_questions()) == 1:
+            return super().variants()
+        variants: dict[str, PanelJudge] = {}
+        for model in self.panel.models:
+            for question, prompt in zip(self._main_questions(), self._prompts, strict=False):
+                variants[f"{model.name}: {prompt.question.text}"] = replace(self, model=model.name, question=question)
+        return variants
 
-    def _make_prompts(self, sample: Sample) -> _PromptTexts:
-        return {prompt: self._render(prompt, sample) for prompt in self._prompts}
-
-    def _render(self, prompt: JudgePrompt, sample: Sample, source: str = "a sample") -> str:
+    def _queries_about(self, sample: Sample, source: str = "a sample") -> list[Query]:
         reference = self._anchors.reference(sample)
-        return prompt.render(sample, reference, self.chosen["shows_problem"], source)
+        return [prompt.query(sample, reference, self.chosen["shows_problem"], source) for prompt in self._prompts]
 
-    # Step 2: ask the models.
+    # From verdicts to a score.
 
-    def _ask_models(self, texts: list[_PromptTexts]) -> list[_Verdicts]:
-        """Get each sample's verdicts, one for each term."""
-        verdicts: list[_Verdicts] = [{} for _ in texts]
-        for terms in _share_calls(self._terms):
-            # A sample's questions stay side by side, since their texts share a prefix.
-            batch = []
-            for sample_texts in texts:
-                for term in terms:
-                    batch.append(sample_texts[term.prompt])
+    def _combine(self, sample: Sample, verdicts: list[list[Verdict]]) -> Score:
+        """Add up one sample's verdicts, which are by model and then by question.
 
-            model = terms[0].model
-            prompt = terms[0].prompt
-            results = iter(read_verdicts(model, batch, prompt.yes, prompt.no, self.any_spelling))
+        The confidence is their weighted geometric mean P(yes).
+        """
+        all_verdicts = list(chain.from_iterable(verdicts))
+        if failure := failure_among(all_verdicts):
+            return failure
 
-            for sample_verdicts in verdicts:
-                for term in terms:
-                    sample_verdicts[term] = next(results)
-        return verdicts
+        values = [self._sum_over_questions(model_verdicts) for model_verdicts in verdicts]
+        model_weights = self.panel.weights_for(values)
+        total = sum(weight * value for weight, value in zip(model_weights, values, strict=True))
 
-    def _check_first_batch(self, samples: list[Sample], verdicts: list[_Verdicts]) -> None:
-        for term in self._terms:
-            term_verdicts = [sample_verdicts[term] for sample_verdicts in verdicts]
-            checks.check_model_answers(term.model, term.prompt, term_verdicts, self.min_mass)
-        if self.sees == "answer":
-            checks.warn_of_missing_numbers(samples, self._warn)
+        weights = [weight * prompt.question.weight for weight in model_weights for prompt in self._prompts]
+        confidence = 1.0
+        for weight, verdict in zip(weights, all_verdicts, strict=True):
+            confidence *= verdict.p_yes ** (weight / sum(weights))
 
-    # Step 3: combine the verdicts.
+        parts = {"p_yes": confidence, **self.panel.diagnose(all_verdicts)}
+        if self.anchor:
+            parts["anchored"] = float(self._anchors.reference(sample) is not None)
+        return Score(total, parts | self._each_p_yes(verdicts), confidence)
 
-    def _combine(self, sample: Sample, verdicts: _Verdicts) -> Score:
-        """Add up one sample's verdicts. The confidence is their weighted geometric mean P(yes)."""
-        if any(verdict and verdict.has_failed for verdict in verdicts.values()):
-            return Score(math.nan)
-
+    def _sum_over_questions(self, verdicts: list[Verdict]) -> float:
         total = 0.0
-        weighted_log_yes = 0.0
-        total_weight = 0.0
-        p_yes_by_term = {}
-        for term in self._terms:
-            verdict = verdicts[term] or CERTAIN_NO  # a text that is too long to judge
-            log_yes = verdict.normalised_log_yes(self.min_mass)
-            total += term.weight * self._clip(log_yes if self.normalise else verdict.log_yes)
-            weighted_log_yes += term.weight * log_yes
-            total_weight += term.weight
-            p_yes_by_term[term.part_name] = math.exp(log_yes)
-        confidence = math.exp(weighted_log_yes / total_weight)
+        for prompt, verdict in zip(self._prompts, verdicts, strict=True):
+            total += prompt.question.weight * self._clip(verdict.log_yes)
+        return total
 
-        parts = {"p_yes": confidence, **self._diagnose(sample, verdicts)}
-        if len(self._terms) > 1:
-            parts.update(p_yes_by_term)
-        return Score(total, parts, confidence)
+    def _each_p_yes(self, verdicts: list[list[Verdict]]) -> dict[str, float]:
+        """Each model's P(yes) to each question, for the log. A lone question with no name needs none."""
+        parts = {}
+        for model_number, model_verdicts in enumerate(verdicts, 1):
+            for number, (prompt, verdict) in enumerate(zip(self._prompts, model_verdicts, strict=True), 1):
+                name = prompt.question.name
+                if name and len(verdicts) == 1:
+                    parts[f"p_yes/{name}"] = verdict.p_yes
+                elif len(verdicts) > 1 or len(self._prompts) > 1:
+                    parts[f"p_yes/judge{model_number}/{name or f'question{number}'}"] = verdict.p_yes
+        return parts
 
     def _clip(self, log_yes: float) -> float:
         """Keep what a verdict earns between `floor` and `enough`."""
@@ -210,21 +188,6 @@ class Judge(Reward):
         if floor not in ("auto", 0):
             log_yes = max(log_yes, math.log(floor))
         return max(log_yes, LOWEST_SCORE)
-
-    def _diagnose(self, sample: Sample, verdicts: _Verdicts) -> dict[str, float]:
-        """Tell how judging one sample went, for the log, and warn if it was too long to judge."""
-        judged = [verdicts[term] for term in self._terms]
-        masses = [verdict.mass for verdict in judged if verdict]
-        is_too_long = len(masses) < len(self._terms)
-        if is_too_long:
-            self._warn("Some replies are too long for the judge, and get its lowest score. Lower rollout.max_tokens.")
-
-        parts = {"too_long": float(is_too_long)}
-        if masses:
-            parts["mass"] = min(masses)
-        if self.anchor:
-            parts["anchored"] = float(self._anchors.reference(sample) is not None)
-        return parts
 
     # Reading the options, for `start`.
 
@@ -237,11 +200,12 @@ class Judge(Reward):
         prompts = []
         sees = self.sees or "reply"
         for question in self._main_questions():
-            prompts.append(JudgePrompt(question, self.template, self.yes, self.no, sees))
+            prompts.append(JudgePrompt(question, self.template, self.yes, self.no, sees, grades=bool(self.scale)))
         for question in self.extra_questions:
-            prompts.append(JudgePrompt(question, self.template, self.yes, self.no, "reply"))
+            prompts.append(JudgePrompt(question, self.template, self.yes, self.no, "reply", grades=bool(self.scale)))
         if not prompts:
             raise UserError("rewards.judge.question is an empty list. Give at least one question.")
+        checks.check_names_differ(prompts)
         return prompts
 
     def _initial_choices(self) -> dict[str, Any]:
@@ -259,41 +223,16 @@ class Judge(Reward):
 
         return {"shows_problem": shows_problem, "enough": self.enough, "floor": floor}
 
-    def _model_weights(self) -> dict[str, float]:
-        """Turn any form of the `model` option into a weight for each name."""
-        if self.model is None:
-            weights = {"self": 1.0}
-        elif isinstance(self.model, str):
-            weights = {self.model: 1.0}
-        elif isinstance(self.model, dict):
-            weights = self.model
-        else:
-            weights = {name: 1 / len(set(self.model)) for name in self.model}
-        checks.check_model_weights(weights)
-        return weights
-
-    def _list_terms(self, model_weights: list[float]) -> list[_Term]:
-        terms = []
-        for model_index, model in enumerate(self._models):
-            for question_index, prompt in enumerate(self._prompts):
-                weight = model_weights[model_index] * prompt.question.weight
-                part_name = f"p_yes/judge{model_index + 1}/question{question_index + 1}"
-                terms.append(_Term(model, prompt, weight, part_name))
-        return terms
-
     # The judge in words, for the first lines of a run.
 
     def describe(self) -> str:
-        names = [_MODEL_DESCRIPTIONS.get(model.name, model.name) for model in self._models]
-        judges = ", ".join(names)
-        if len(names) > 1:
-            judges = f"each of {judges}"
-
         questions = " and ".join(f'"{prompt.question.text}"' for prompt in self._prompts)
         if self.sees == "answer" and self.extra_questions:
             questions += " (the extra ones about the whole reply)"
 
-        return f"{judges} sees {self._describe_view()} and is asked {questions}"
+        if self.scale:
+            questions += f", for a grade from {self.scale[0]} to {self.scale[1]}"
+        return f"{self.panel.describe()} sees {self._describe_view()} and is asked {questions}"
 
     def _describe_view(self) -> str:
         if self.template != TEMPLATE:
@@ -319,14 +258,6 @@ class Judge(Reward):
             can_hide = any(prompt.can_hide_problem for prompt in self._prompts)
             return can_hide and self._has_rows_without_context
         return self.chosen["shows_problem"] == "never"
-
-
-def _share_calls(terms: list[_Term]) -> list[list[_Term]]:
-    """Gather the terms that can go in one call: those with the same model, yes and no."""
-    calls = defaultdict(list)
-    for term in terms:
-        calls[id(term.model), term.prompt.yes, term.prompt.no].append(term)
-    return list(calls.values())
 
 
 def _regroup(scores: list[Score], groups: Sequence[Group]) -> list[list[Score]]:

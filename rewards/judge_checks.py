@@ -1,18 +1,16 @@
-"""The checks that `Judge` makes of its options, its rows and its first batch.
+"""The checks that `Judge` makes of its options and its first batch.
 
 Each raises a `UserError`, or warns, in words that say what to change. None alters a score.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Literal
 
-from rlme import LanguageModel, Sample, UserError
+from rlme import Sample, UserError
 
 from .judge_prompt import JudgePrompt
 from .question_form import is_yes_or_no
-from .verdicts import Verdict
 
 _Warn = Callable[[str], None]
 
@@ -33,10 +31,11 @@ def check_pay_limits(enough: Literal["auto"] | float, floor: Literal["auto"] | f
         raise UserError(f"rewards.judge.floor cannot be {floor}. Give 0, or a P(yes) below the judge's enough.")
 
 
-def check_model_weights(weights: Mapping[str, float]) -> None:
-    are_valid = all(name.strip() and 0 < weight < math.inf for name, weight in weights.items())
-    if not weights or not are_valid:
-        raise UserError("rewards.judge.model needs a name, a list of names, or a table of weights above 0.")
+def check_names_differ(prompts: Sequence[JudgePrompt]) -> None:
+    names = [prompt.question.name for prompt in prompts if prompt.question.name]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"The judge has two questions called {name}. Give one another name.")
 
 
 def warn_of_open_questions(prompts: Sequence[JudgePrompt], warn: _Warn) -> None:
@@ -47,48 +46,8 @@ def warn_of_open_questions(prompts: Sequence[JudgePrompt], warn: _Warn) -> None:
             warn(
                 f'"{prompt.question.text}" does not read as a yes/no question, and the reward is '
                 'only the probability of "yes". Ask it so that yes is what you want, as in '
-                '"Is the response polite?".'
+                '"Is the response polite?". For a grade, set rewards.judge.scale.'
             )
-
-
-def check_rows_fit(
-    problems: Sequence[tuple[str, Sample]],
-    prompts: Sequence[JudgePrompt],
-    models: Sequence[LanguageModel],
-    render: Callable[[JudgePrompt, Sample, str], str],
-) -> None:
-    """Refuse a row that fills a model's context before any reply is added to it."""
-    # No token is shorter than a byte, so a text this short fits and need not be tokenised.
-    safe_bytes = min(model.room("") for model in models) // 2
-    for source, problem in problems:
-        for prompt in prompts:
-            text = render(prompt, problem, source)
-            if len(text.encode()) > safe_bytes:
-                _check_text_fits(text, models, source)
-
-
-def _check_text_fits(text: str, models: Sequence[LanguageModel], source: str) -> None:
-    for model in models:
-        room = model.room(text)
-        if room < 1:
-            raise UserError(
-                f"{source} is {1 - room} tokens too long for the judge {model.name}, even with no "
-                "reply. Shorten or remove the row, or choose a --judge with a longer context."
-            )
-
-
-def check_model_answers(
-    model: LanguageModel, prompt: JudgePrompt, verdicts: Sequence[Verdict | None], min_mass: float
-) -> None:
-    """Refuse a model that mostly says neither yes nor no, as one that thinks first does."""
-    masses = [verdict.mass for verdict in verdicts if verdict and not verdict.has_failed]
-    if masses and fmean(masses) < min_mass:
-        raise UserError(
-            f'The judge {model.name} is not answering: it gives "{prompt.yes}" and "{prompt.no}" '
-            f"together only {fmean(masses):.2%} of its probability. Choose an instruction-tuned "
-            "--judge that does not think first, change rewards.judge.template, or lower "
-            "rewards.judge.min_mass to go on."
-        )
 
 
 def warn_of_missing_numbers(samples: Sequence[Sample], warn: _Warn) -> None:

@@ -1,4 +1,4 @@
-"""The first step of judging: turns a sample and a question into the text that a judge reads.
+"""The first piece of a judge: turns a sample and a question into the text that a judge reads.
 
 `Question` is what a user gives to `Judge`, which makes a `JudgePrompt` of each one.
 """
@@ -6,12 +6,15 @@
 import math
 import re
 import unicodedata
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 
 from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rlme import Sample, UserError
+
+from .verdicts import Query
 
 # The layout matters: flan-t5-base tells right from wrong best with the text first and the two
 # quoted fields. The question comes last, so that a causal judge computes all before it once.
@@ -28,6 +31,7 @@ TEMPLATE = """\
 
 {% endif %}{{ question }} Answer {{ yes }} or {{ no }}.
 """
+_GRADE_TEMPLATE = TEMPLATE.replace(" Answer {{ yes }} or {{ no }}.", "")
 # With `shows_problem = "as_needed"`, a question that has one of these words is shown the problem.
 _ABOUT_THE_PROBLEM = re.compile(
     r"correct|\b(?:right|wrong|true|accura|mistake|error|question|prompt|request|problem"
@@ -50,6 +54,7 @@ class Question:
 
     Args:
         text: What the judge is asked.
+        name: What its P(yes) is logged and plotted under.
         weight: What this question counts for in the judge's sum.
         yes: The word that earns the reward. None takes the judge's `yes`.
         no: The word that does not. None takes the judge's `no`.
@@ -58,6 +63,7 @@ class Question:
 
     text: str
     _: KW_ONLY
+    name: str = ""
     weight: float = 1.0
     yes: str | None = None
     no: str | None = None
@@ -76,7 +82,9 @@ class JudgePrompt:
         text = prompt.render(sample, reference=None)
     """
 
-    def __init__(self, question: str | Question, template: str, yes: str, no: str, sees: str) -> None:
+    def __init__(
+        self, question: str | Question, template: str, yes: str, no: str, sees: str, grades: bool = False
+    ) -> None:
         self.question = question if isinstance(question, Question) else Question(question)
         self.yes = self.question.yes or yes
         self.no = self.question.no or no
@@ -88,7 +96,7 @@ class JudgePrompt:
 
         jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
         try:
-            self._template = jinja.from_string(template)
+            self._template = jinja.from_string(_GRADE_TEMPLATE if grades and template == TEMPLATE else template)
             self._facts = jinja.from_string(self.question.facts)
         except TemplateError as error:
             raise UserError(f"rewards.judge.template or a question's facts is not valid Jinja: {error}.") from None
@@ -103,6 +111,15 @@ class JudgePrompt:
                 "rewards.judge.template never shows the reply. Put {{ response }} in it, with double braces."
             )
         self.shows_answer = "answer" in variables
+
+    def asking(self, question: str) -> "JudgePrompt":
+        """The same prompt with another question, without compiling the template again."""
+        prompt = copy(self)
+        prompt.question = Question(question)
+        return prompt
+
+    def query(self, sample: Sample, reference: str | None, shows_problem: str, source: str = "a sample") -> Query:
+        return Query(self.render(sample, reference, shows_problem, source), self.yes, self.no, judged=sample.text)
 
     def render(
         self,
@@ -155,11 +172,7 @@ class JudgePrompt:
         reply = sample.reply.strip()
         if self.sees == "reasoning":
             reply = f"{sample.reasoning}\n\n{reply}".strip()
-        # flan-t5 rates a pair of quotes with no word in it above an ordinary reply, and training
-        # finds that.
-        if self._is_built_in_template and _is_blank(reply):
-            return "Nothing."
-        return reply
+        return shown_reply(reply) if self._is_built_in_template else reply
 
     def _check_question(self) -> None:
         if not self.question.text.strip():
@@ -170,5 +183,7 @@ class JudgePrompt:
             raise UserError("rewards.judge.yes and rewards.judge.no must be two different words.")
 
 
-def _is_blank(text: str) -> bool:
-    return all(unicodedata.category(character)[0] in _BLANK_CATEGORIES for character in text)
+def shown_reply(reply: str) -> str:
+    """flan-t5 rates a pair of quotes with no word in it above an ordinary reply, and training finds that."""
+    is_blank = all(unicodedata.category(character)[0] in _BLANK_CATEGORIES for character in reply)
+    return "Nothing." if is_blank else reply.strip()

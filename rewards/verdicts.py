@@ -1,82 +1,96 @@
-"""The second step of judging: reads how likely a model is to answer yes, and how likely no.
+"""The last piece of a judge: reads a verdict from how likely a model is to answer yes, and how likely no.
 
-`Judge` calls `read_verdicts`. The model writes nothing: it only scores the two words.
+The model writes nothing here: it only scores the two words. written_verdicts.py has the other reader.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlme import LanguageModel
 
 _ALMOST_ZERO = 1e-300  # stands in for a probability of 0, which has no logarithm
 
 
-@dataclass(frozen=True)
+class Query(NamedTuple):
+    """One thing to ask a judge's model."""
+
+    prompt: str
+    yes: str  # the two words that it may answer with
+    no: str
+    judged: str  # what the policy wrote, which a verdict must not be copied from
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What one model makes of one prompt."""
+    """What one model makes of one query."""
 
-    log_yes: float  # log P(yes); NaN where the model could not be reached
-    log_mass: float  # log (P(yes) + P(no))
+    p_yes: float
+    log_yes: float  # what RLME pays for it
+    mass: float | None = None  # P(yes) + P(no) before normalising, where log-probs were read
+    is_too_long: bool = False  # the prompt did not fit in the model's context
+    failure: str = ""  # why there is no verdict, if there is none
 
-    @property
-    def has_failed(self) -> bool:
-        return math.isnan(self.log_yes)
 
-    @property
-    def mass(self) -> float:
-        """The probability that the model answers at all, with either yes or no."""
-        return math.exp(self.log_mass)
+# This counts as a certain no, so that a reply cannot gain by being too long to judge.
+TOO_LONG = Verdict(p_yes=0.0, log_yes=-math.inf, is_too_long=True)
 
-    def normalised_log_yes(self, min_mass: float) -> float:
-        """Return log (P(yes) / (P(yes) + P(no))).
 
-        Whatever yes and no together lack of `min_mass` counts as no, so that a reply cannot gain
-        by derailing the judge.
+def no_verdict(reason: str) -> Verdict:
+    return Verdict(p_yes=math.nan, log_yes=math.nan, failure=reason)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogprobReader:
+    """Reads P(yes) from a model's log-probs. `Judge` describes the options."""
+
+    any_spelling: bool
+    normalise: bool
+    min_mass: float
+    max_tokens: int = 0  # that the model writes
+
+    def read(self, model: LanguageModel, queries: Sequence[Query]) -> list[Verdict]:
+        """Ask the model all these queries, which have the same two words, in one call."""
+        yes_spellings = self._spellings(model, queries[0].yes)
+        no_spellings = self._spellings(model, queries[0].no)
+        prompts = [query.prompt for query in queries]
+
+        verdicts = []
+        for logprobs in model.logprobs(prompts, yes_spellings + no_spellings):
+            if logprobs is None:
+                verdicts.append(TOO_LONG)
+            elif any(map(math.isnan, logprobs)):
+                verdicts.append(no_verdict(f"the judge {model.name} gave no answer"))
+            else:
+                log_yes = _logsumexp(logprobs[: len(yes_spellings)])
+                verdicts.append(self._verdict(log_yes, log_mass=_logsumexp(logprobs)))
+        return verdicts
+
+    def _verdict(self, log_yes: float, log_mass: float) -> Verdict:
+        # Whatever yes and no together lack of `min_mass` counts as no, so that a reply cannot gain
+        # by derailing the judge.
+        normalised = log_yes - max(log_mass, math.log(self.min_mass or _ALMOST_ZERO))
+        paid = normalised if self.normalise else log_yes
+        return Verdict(p_yes=math.exp(normalised), log_yes=paid, mass=math.exp(log_mass))
+
+    def _spellings(self, model: LanguageModel, word: str) -> list[str]:
+        """List the ways in which the model might write a word: "yes", "Yes", " yes" and so on.
+
+        Besides the word itself, only those with the fewest tokens are kept: a longer one may begin
+        with a shorter one, and would count twice.
         """
-        if self.log_yes == -math.inf:
-            return -math.inf
-        log_min_mass = math.log(min_mass or _ALMOST_ZERO)
-        return self.log_yes - max(self.log_mass, log_min_mass)
-
-
-CERTAIN_NO = Verdict(log_yes=-math.inf, log_mass=0.0)
-
-
-def read_verdicts(
-    model: LanguageModel, prompts: Sequence[str], yes: str, no: str, any_spelling: bool
-) -> list[Verdict | None]:
-    """Get the model's verdict on each prompt, or None for a prompt that is too long for it."""
-    yes_spellings = _spellings(model, yes) if any_spelling else [yes]
-    no_spellings = _spellings(model, no) if any_spelling else [no]
-
-    verdicts: list[Verdict | None] = []
-    for logprobs in model.logprobs(prompts, yes_spellings + no_spellings):
-        if logprobs is None:
-            verdicts.append(None)
-            continue
-        log_yes = _logsumexp(logprobs[: len(yes_spellings)])
-        verdicts.append(Verdict(log_yes, log_mass=_logsumexp(logprobs)))
-    return verdicts
-
-
-def _spellings(model: LanguageModel, word: str) -> list[str]:
-    """List the ways in which the model might write a word: "yes", "Yes", " yes" and so on.
-
-    Besides the word itself, only those with the fewest tokens are kept: a longer one may begin
-    with a shorter one, and would count twice.
-    """
-    token_counts = {}
-    for prefix in ("", " "):
-        for cased in (word, word.lower(), word.capitalize(), word.upper()):
-            token_counts[prefix + cased] = model.count_tokens(prefix + cased)
-    fewest = min(token_counts.values())
-    return [text for text, count in token_counts.items() if text == word or count == fewest]
+        if not self.any_spelling:
+            return [word]
+        token_counts = {}
+        for prefix in ("", " "):
+            for cased in (word, word.lower(), word.capitalize(), word.upper()):
+                token_counts[prefix + cased] = model.count_tokens(prefix + cased)
+        fewest = min(token_counts.values())
+        return [text for text, count in token_counts.items() if text == word or count == fewest]
 
 
 def _logsumexp(logprobs: list[float]) -> float:
-    if any(math.isnan(logprob) for logprob in logprobs):
-        return math.nan
     highest = max(logprobs)
     if highest == -math.inf:
         return -math.inf

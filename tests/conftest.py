@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 from families import save_family
 from helpers import SHARED_DATA
+from servers import KEY, scripted_server
 from tiny import save_model
 
 import rlme
@@ -106,6 +107,17 @@ def scripted(monkeypatch):
         return models[name]
 
     return add
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """An endpoint, whose faults are retried a hundred times sooner than a real one's."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("rlme.scoring.endpoint_requests._FIRST_WAIT", 0.005)
+    monkeypatch.setattr("rlme.scoring.endpoint_requests._LONGEST_WAIT", 0.02)
+    with scripted_server() as server:
+        yield server
 
 
 @dataclass

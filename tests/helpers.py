@@ -157,6 +157,13 @@ def tiny_flags(model):
     return ["--model", model, *rewards, *(f"--set={setting}" for setting in settings.split())]
 
 
+def tiny_sizes(model):
+    """Flags for the smallest run that has an audit and evaluations, with the rewards left open."""
+    settings = "rollout.prompts=2 rollout.samples=4 rollout.max_tokens=8 eval.size=4 eval.on_task=false"
+    settings += " audit.quick_prompts=2 audit.prompts=4 rewards.judge.min_mass=0"
+    return ["--model", model, "--no-ray", *(f"--set={setting}" for setting in settings.split())]
+
+
 def launch(*flags, **environment):
     """`rlme train`, in a process group of its own."""
     command = [sys.executable, "-m", "rlme", "train", *map(str, flags)]

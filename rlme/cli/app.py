@@ -35,6 +35,7 @@ def train(
     model: options.Model = None,
     judge: options.Judge = None,
     question: options.Question = None,
+    rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
     pairs: options.Pairs = None,
@@ -63,6 +64,7 @@ def train(
         model=model,
         judge=judge,
         question=question,
+        rubric=rubric,
         data=data,
         eval_data=eval_data,
         pairs=pairs,
@@ -95,6 +97,7 @@ def audit(
     model: options.Model = None,
     judge: options.Judge = None,
     question: options.Question = None,
+    rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
     pairs: options.Pairs = None,
@@ -116,6 +119,7 @@ def audit(
         model=model,
         judge=judge,
         question=question,
+        rubric=rubric,
         data=data,
         eval_data=eval_data,
         pairs=pairs,
@@ -142,6 +146,7 @@ def compare(
     model: options.Model = None,
     judge: options.Judge = None,
     question: options.Question = None,
+    rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
     pairs: options.Pairs = None,
@@ -169,6 +174,7 @@ def compare(
         model=model,
         judge=judge,
         question=question,
+        rubric=rubric,
         data=data,
         eval_data=eval_data,
         pairs=pairs,
@@ -304,6 +310,7 @@ def score(
     model: options.Model = None,
     judge: options.Judge = None,
     question: options.Question = None,
+    rubric: options.Rubric = None,
     pairs: options.Pairs = None,
     assignments: options.Set = None,
 ) -> None:
@@ -311,7 +318,15 @@ def score(
     from rlme.commands.score import score
 
     flags = options.to_flags(
-        recipe, setup, assignments, reward=reward, model=model, judge=judge, question=question, pairs=pairs
+        recipe,
+        setup,
+        assignments,
+        reward=reward,
+        model=model,
+        judge=judge,
+        question=question,
+        rubric=rubric,
+        pairs=pairs,
     )
     with json_output() as add_line:
         for line in score(file, flags):

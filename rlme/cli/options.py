@@ -14,7 +14,7 @@ Reward = Annotated[
     list[str] | None,
     Option(
         metavar="NAME[=WEIGHT]",
-        help="verifiable, judge, concise, a plugin, module:object or file.py:object. Repeat to combine.",
+        help="A name such as verifiable, judge, rubric or pairwise; module:object; or file.py:object. Repeatable.",
     ),
 ]
 Model = Annotated[str | None, Option(metavar="NAME|DIR", help="The model to train.")]
@@ -26,12 +26,15 @@ Question = Annotated[
     list[str] | None,
     Option(metavar="TEXT", help="A yes/no question for the judge, who then sees the whole reply. Repeat to add."),
 ]
+Rubric = Annotated[
+    str | None, Option(metavar="FILE", help="Criteria for the judge to check: one a line, or TOML with weights.")
+]
 Data = Annotated[
     str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, CSV, TSV, xlsx, Parquet, txt, a dataset or a hub name.")
 ]
 EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
 Pairs = Annotated[
-    str | None, Option(metavar="FILE", help="Your own better and worse replies, as prompt, chosen and rejected.")
+    str | None, Option(metavar="FILE", help="Better and worse replies: prompt, chosen and rejected, or as in LLMBar.")
 ]
 Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the adapters.")]
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
@@ -62,6 +65,7 @@ _SETTING_OF_FLAG = {
     "model": "model.name",
     "judge": "rewards.judge.model",
     "question": "rewards.judge.question",
+    "rubric": "rewards.rubric.criteria",
     "data": "data.train",
     "eval_data": "data.eval",
     "pairs": "audit.pairs",

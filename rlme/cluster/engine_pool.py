@@ -4,7 +4,7 @@ The sampler and the judges call an `EnginePool` as they would a single engine. T
 gives it new weights after each update.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlme.cluster.worker import Worker, WorkerFuture, wait_in_turn
@@ -43,6 +43,11 @@ class EnginePool:
         token_counts = [len(query.prompt) for query in queries]
         return self._split_over_workers("score", queries, token_counts, adapter)
 
+    def classify(self, encodings: Sequence[Mapping[str, Sequence[int]]]) -> list[list[float]]:
+        """Compute each text's logits, where the workers hold a classifier."""
+        token_counts = [len(encoding["input_ids"]) for encoding in encodings]
+        return self._split_over_workers("classify", encodings, token_counts)
+
     def load(self, weights: Weights) -> None:
         """Have every engine serve these weights from now on."""
         wait_in_turn(self.begin_load(weights))
@@ -53,16 +58,16 @@ class EnginePool:
         return [worker.call("load", shared_weights) for worker in self.workers]
 
     def _split_over_workers(
-        self, method: str, items: Sequence[Any], token_counts: Sequence[int], argument: Any
+        self, method: str, items: Sequence[Any], token_counts: Sequence[int], *arguments: Any
     ) -> list[Any]:
-        """Call `method(part, argument)` on each worker, with its part of the items."""
+        """Call `method(part, *arguments)` on each worker, with its part of the items."""
         parts = [indices for indices in balance(token_counts, len(self.workers)) if indices]
 
         # Every call begins before any is waited for, so that the workers run side by side.
         futures = []
         for worker, indices in zip(self.workers, parts, strict=False):
             part = [items[index] for index in indices]
-            futures.append(worker.call(method, part, argument))
+            futures.append(worker.call(method, part, *arguments))
 
         results: list[Any] = [None] * len(items)
         for indices, future in zip(parts, futures, strict=True):

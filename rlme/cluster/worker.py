@@ -27,6 +27,7 @@ _PHASES = {
     "join": "meeting the other learners",
     "generate": "sampling",
     "score": "judging",
+    "classify": "judging",
     "sleep": "making room for the learner",
     "update": "the update",
     "open_transfer": "the weight sync",

@@ -3,10 +3,11 @@
 from contextlib import closing
 
 from rlme.config import Flags, resolve
+from rlme.core import UserError
 from rlme.planning.plan import Plan, make_plan
 from rlme.planning.python_arguments import PythonObjects
 from rlme.planning.summary import show_example, summarise
-from rlme.reporting.audit_text import report_lines
+from rlme.reporting.audit_text import comparison_lines, report_lines
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
 from rlme.scoring.checked import CheckedReward
@@ -18,6 +19,8 @@ def audit(flags: Flags) -> Report:
     with closing(Display()) as display:
         display.phase("read the data")
         with make_plan(resolve(flags), flags, PythonObjects(), display, trains=False) as plan:
+            if not plan.config.audit.prompts and not plan.pairs:
+                raise UserError("With audit.prompts at 0, the audit reads only pairs. Pass --pairs FILE.")
             summary = summarise(plan)
             display.table({topic: summary[topic] for topic in ("model", "data", "columns", "prompt", "accuracy")})
             show_example(plan, display)
@@ -27,6 +30,10 @@ def audit(flags: Flags) -> Report:
 
         for findings in report["judges"]:
             display.say("\n" + "\n".join(report_lines(findings)))
+        if comparison := report.get("comparison"):
+            display.say("\n" + "\n".join(comparison_lines(comparison)))
+        if plan.rewards.context.ledger.totals:
+            display.say(f"\nEndpoints: {plan.rewards.context.ledger.describe()}.")
         display.say("\nIn brackets: 95% intervals. Ties count half.", "dim")
     return report
 

@@ -57,14 +57,16 @@ class TrlFunction:
             self._resources.enter_context(load_judges(self._context))
             self._are_models_loaded = True
 
-        self._context.steps_done = getattr(columns.get("trainer_state"), "global_step", 0)
         # TRL puts a prompt's completions side by side.
         groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample.prompt)]
-        scores = list(chain.from_iterable(self._rewards.score(groups)))
+        with self._context.training(steps_done=getattr(columns.get("trainer_state"), "global_step", 0)):
+            scores = list(chain.from_iterable(self._rewards.score(groups)))
         if self._rewards.has_failed and any(score.reward is None for score in scores):
             warnings.warn(f"A reward failed ({self._rewards.last_failure}), and returns None.", stacklevel=2)
         if log_metric := columns.get("log_metric"):
             _log_parts(scores, log_metric)
+            for name, total in self._context.ledger.totals.items():
+                log_metric(f"rlme/endpoints/{name}", total)
         return [score.training_reward for score in scores]
 
     def _to_samples(

@@ -13,6 +13,7 @@ from rlme.core.names import FROM_PYTHON, short_name
 from rlme.data.readers import Source
 from rlme.planning.plan import make_plan
 from rlme.planning.python_arguments import PythonObjects, as_weighted_rewards, names_in_settings
+from rlme.planning.request_estimate import describe_requests
 from rlme.planning.resuming import (
     check_folder,
     check_same_inputs,
@@ -37,6 +38,7 @@ def train(
     model: str | Path | None = None,
     judge: str | Path | list[str] | None = None,
     question: str | list[str] | None = None,
+    rubric: str | Path | list[Any] | None = None,
     monitor: Any = None,
     data: Source | None = None,
     eval_data: Source | None = None,
@@ -63,6 +65,7 @@ def train(
 
     `reward` is a name, a function of one sample or a `Reward`. It may also be a list of those, each
     alone or as a `(reward, weight)` pair. `monitor` is one of them or a list.
+    `rubric` is a file, or a list of criteria.
     `data`, `eval_data` and `pairs` may also be a list of dicts, a DataFrame or a Dataset.
     `callback` is called with `metrics`, `eval` or `alarms`, and each new line of that log.
     """
@@ -83,6 +86,7 @@ def train(
         "model.name": model,
         "rewards.judge.model": judge,
         "rewards.judge.question": question,
+        "rewards.rubric.criteria": rubric,
         "data.train": _source_in_settings(data),
         "data.eval": _source_in_settings(eval_data),
         "audit.pairs": _source_in_settings(pairs),
@@ -132,7 +136,8 @@ def _start(flags: Flags, objects: PythonObjects, out: str | Path | None, dry_run
         if dry_run:
             from rlme.planning.placement_text import describe_placement  # it imports torch's models
 
-            display.say(f"\n{describe_placement(plan)}\n\n{to_toml(plan.config)}")
+            sections = [describe_placement(plan), describe_requests(plan), to_toml(plan.config)]
+            display.say("\n" + "\n\n".join(filter(None, sections)))
             return None
         with lock_run_folder(path):
             check_new_folder(path)  # again, since another run may have taken it meanwhile

@@ -7,6 +7,7 @@ from typing import Any
 # The data may move, since its fingerprint is checked apart.
 _MAY_CHANGE = (
     "steps",
+    "audit.best_of",
     "audit.pairs",
     "checkpoint.",
     "cluster.",
@@ -14,9 +15,12 @@ _MAY_CHANGE = (
     "data.eval",
     "eval.on_task",
     "judging.concurrency",
+    "judging.headers",
     "judging.key_variable",
+    "judging.request_limit",
     "judging.retries",
     "judging.timeout",
+    "judging.token_limit",
     "learner.micro_batch_tokens",
     "learner.recompute",
     "learner.shard",

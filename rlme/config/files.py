@@ -12,6 +12,7 @@ from typing import Literal
 from rlme.config.tables import Table
 from rlme.core import UserError, suggest
 from rlme.core.backslashes import swallowed_commands
+from rlme.core.terminal_text import printable
 from rlme.core.text import read_text
 
 DEFAULT_SETUP = "small"  # for a run that names neither a setup nor a model
@@ -39,7 +40,7 @@ def read_settings_file(kind: Kind, name: str | Path) -> Table:
 
     path = Path(name).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 - pathlib raises on a name that is too long
-        return _read_users_file(kind, path)
+        return read_toml(kind, path)
 
     stem = normal_name.removesuffix(".toml")
     if stem in built_in(kind):
@@ -47,9 +48,10 @@ def read_settings_file(kind: Kind, name: str | Path) -> Table:
     raise UserError(f"There is no {kind} or file called {name}. {suggest(normal_name, built_in(kind))}")
 
 
-def _read_users_file(kind: Kind, path: Path) -> Table:
+def read_toml(kind: str, path: Path) -> Table:
+    """Read a user's file. `kind` says what it is, in an error."""
     try:
-        table = tomllib.loads(read_text(path, _warn_once))
+        table = tomllib.loads(read_text(path, warn_once))
         as_json = json.dumps(table, default=str, ensure_ascii=False)  # whose escapes are TOML's too
     except (ValueError, RecursionError) as error:
         has_bad_escape = "Unescaped '\\'" in str(error) or "Invalid hex value" in str(error)
@@ -57,7 +59,7 @@ def _read_users_file(kind: Kind, path: Path) -> Table:
         raise UserError(f"The {kind} {path} is not valid TOML: {error}. {fix}") from None
 
     for _, name in swallowed_commands(as_json):
-        _warn_once(
+        warn_once(
             f"{path} has \\{name} with one backslash, which TOML reads as a control character and `{name[1:]}`. "
             f"Write \\\\{name}, or put the text in single quotes."
         )
@@ -65,9 +67,9 @@ def _read_users_file(kind: Kind, path: Path) -> Table:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     """Settings are read before a command has its display, and some commands read them twice."""
-    print(f"Warning: {message}", file=sys.stderr)
+    print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
 def _read_built_in(kind: Kind, name: str) -> Table:

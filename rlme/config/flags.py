@@ -47,7 +47,7 @@ def _parse_assignment(assignment: str) -> tuple[str, Any]:
     key = key.strip()
     if not equals_sign or not key:
         raise UserError(f"--set takes section.key=value, such as rollout.samples=8, but got {assignment!r}.")
-    if not key.startswith("reward"):  # a reward's name may really hold a hyphen
+    if not key.startswith(("reward", "judging.headers.")):  # a reward's or a header's name may really hold a hyphen
         key = key.replace("-", "_")
     return key, _parse_value(key, text)
 
@@ -58,7 +58,7 @@ def _parse_value(key: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         # The schema turns "True" into a boolean, but a reward's option may have no declared type.
-        return _PYTHON_BOOLEANS.get(text, text) if key.startswith("rewards.") else text
+        return _PYTHON_BOOLEANS.get(text, text) if key.startswith(("rewards.", "judging.body.")) else text
 
     setting = setting_fields().get(key)
     is_text_setting = setting is not None and setting.annotation is str

@@ -9,10 +9,11 @@ apply only in one case:
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlme.config import question
+from rlme.config import question, rubric
 from rlme.config.files import DEFAULT_SETUP, built_in, normalise_name, read_settings_file
 from rlme.config.flags import Flags
 from rlme.config.paths import with_absolute_paths
@@ -26,9 +27,9 @@ from rlme.core.names import BUILTIN, installed_rewards, short_name
 def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -> Config:
     """The settings that `flags` ask for. A run's `saved` settings, if given, replace the setup.
 
-    With `protect`, a new run whose question is a flag gets the protections of question.py.
+    With `protect`, a new run whose question or rubric is a flag gets the protections of question.py.
     """
-    from_flags = flags.to_table()
+    from_flags = rubric.with_rubrics_read(flags.to_table())
     recipe = read_settings_file("recipe", flags.recipe) if flags.recipe else {}
     recipe_by_setup = _pop_cases(recipe, "setups", owner="recipe", case="setup", example=DEFAULT_SETUP)
 
@@ -44,7 +45,11 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
         base = merge(base, for_own_job)
     config = _stack(base, layers, on_setup=bool(setup_name))
 
-    # The last two rules depend on the rewards, which are known only now. So each stacks again.
+    # The last rules depend on the rewards, which are known only now. So each stacks again.
+    if lookup(from_flags, rubric.CRITERIA) and "reward" not in from_flags and saved is None:
+        layers.append(rubric.rubric_for_judge(config, keeps_judge=bool(lookup(from_flags, question.QUESTION))))
+        config = _stack(base, layers, on_setup=bool(setup_name))
+
     reward_names = [short_name(name) for name in config.reward]
     reward_cases = [setup_by_reward[name] for name in reward_names if name in setup_by_reward]
     if reward_cases:
@@ -52,7 +57,10 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
         config = _stack(base, layers, on_setup=True)
 
     may_protect = protect and saved is None
-    if may_protect and _asks_new_question(from_flags, [base, recipe]) and question.trains_on_judge(config):
+    is_new = partial(_is_new, from_flags=from_flags, files=[base, recipe])
+    asks_judge = is_new(question.QUESTION) and question.trains_on(config, ("judge", "pairwise"))
+    asks_rubric = is_new(rubric.CRITERIA) and question.trains_on(config, (rubric.RUBRIC,))
+    if may_protect and (asks_judge or asks_rubric):
         base = merge(question.protective_defaults(config), base)
         config = _stack(base, layers, on_setup=bool(setup_name))
         if "reward" not in from_flags:
@@ -64,7 +72,7 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
 
 def general_config(values: Mapping[str, Any]) -> Config:
     """The defaults and these values, by dotted key: no setup, and no model unless they name one."""
-    return validate(with_absolute_paths(table_of(values.items())))
+    return _validate(table_of(values.items()))
 
 
 def _stack(settings: Table, layers: Sequence[Table], *, on_setup: bool) -> Config:
@@ -78,7 +86,11 @@ def _stack(settings: Table, layers: Sequence[Table], *, on_setup: bool) -> Confi
         if on_setup and is_one_dataset and lookup(layer, "data.train"):
             settings = with_value(settings, "data.eval", "")
         settings = merge(settings, layer)
-    return validate(with_absolute_paths(settings))
+    return _validate(settings)
+
+
+def _validate(settings: Table) -> Config:
+    return validate(rubric.with_rubrics_read(with_absolute_paths(settings)))
 
 
 def _choose_setup(flags: Flags, layers: Sequence[Table]) -> str:
@@ -93,12 +105,13 @@ def _choose_setup(flags: Flags, layers: Sequence[Table]) -> str:
 
 
 def _is_own_job(layer: Table) -> bool:
-    return bool(lookup(layer, "data.train") and lookup(layer, question.QUESTION))
+    return bool(lookup(layer, "data.train") and (lookup(layer, question.QUESTION) or lookup(layer, rubric.CRITERIA)))
 
 
-def _asks_new_question(from_flags: Table, files: Sequence[Table]) -> bool:
-    asked = lookup(from_flags, question.QUESTION)
-    return asked is not None and all(asked != lookup(file, question.QUESTION) for file in files)
+def _is_new(key: str, from_flags: Table, files: Sequence[Table]) -> bool:
+    """Whether a flag gives this setting a value that the files do not."""
+    asked = lookup(from_flags, key)
+    return asked is not None and all(asked != lookup(file, key) for file in files)
 
 
 def _pop_cases(file: Table, key: str, *, owner: str, case: str, example: str) -> dict[str, Table]:

@@ -8,18 +8,22 @@ from typing import Any
 from rlme.config.tables import Table, lookup, with_value
 
 # Each of these is a path if such a file exists, and otherwise a name on the hub.
-_PATH_KEYS = ("model.name", "data.train", "data.eval", "audit.pairs", "rewards.judge.model", "monitor.judge")
+_PATH_KEYS = ("model.name", "data.train", "data.eval", "audit.pairs", "monitor.judge")
+_REWARDS_WITH_A_MODEL = ("judge", "pairwise", "reward_model", "rubric")
 # Each of these may name code, as `file.py:object`.
 _CODE_KEYS = ("reward", "monitor.rewards", "eval.measure", "log.to")
 
 
 def with_absolute_paths(settings: Table) -> Table:
+    path_keys = list(_PATH_KEYS)
     code_keys = list(_CODE_KEYS)
     if isinstance(settings.get("rewards"), dict):
         for name in settings["rewards"]:
             code_keys += [f"rewards.{name}.use", f"rewards.{name}.reward"]
+            if (lookup(settings, f"rewards.{name}.use") or name) in _REWARDS_WITH_A_MODEL:
+                path_keys.append(f"rewards.{name}.model")
 
-    for key in _PATH_KEYS:
+    for key in path_keys:
         settings = _convert_setting(settings, key, _absolute_path)
     for key in code_keys:
         settings = _convert_setting(settings, key, _absolute_code_path)

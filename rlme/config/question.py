@@ -5,7 +5,7 @@ protections: a cap on the judge's pay, the reward `on_task`, and a KL term. It a
 was chosen for the question that it replaces.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rlme.config.schema import Config
@@ -31,14 +31,14 @@ def with_on_task(config: Config) -> Config:
     return config.changed({"reward": config.reward | {ON_TASK: ON_TASK_WEIGHT}})
 
 
-def trains_on_judge(config: Config) -> bool:
-    """Whether a trained reward asks the judge. If none does, a question is only for a monitor."""
+def trains_on(config: Config, kinds: Collection[str]) -> bool:
+    """Whether a trained reward is one of these kinds of judge. If none is, a question is only for a monitor."""
     for name in map(short_name, config.reward):
         options = config.rewards.get(name, {})
         reward = options.get("use", name)  # a section may be a copy of another reward
         if reward == "concise":
             reward = options.get("reward", "judge")  # the reward that it wraps
-        if reward == "judge":
+        if reward in kinds:
             return True
     return False
 

@@ -4,14 +4,15 @@ docs/settings.md is written from this file. A method's own section is added by i
 """
 
 import datetime
+import re
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, FiniteFloat, create_model, field_validator, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue, create_model, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from rlme.core import RlmeError
+from rlme.core import RlmeError, UserError
 from rlme.core.names import METHOD_GROUP
 from rlme.core.settings import Method, Section
 
@@ -212,14 +213,39 @@ class JudgingConfig(Section):
         "OPENAI_API_KEY", description="The name of the environment variable that holds an endpoint's key."
     )
     timeout: float = Field(60, gt=0, description="Seconds to wait for an endpoint's answer.")
-    retries: int = Field(4, ge=0, description="Further tries after a time-out, a lost connection or a busy server.")
+    retries: int = Field(
+        10, ge=0, description="Further tries after an endpoint's passing fault. Ten take at least four minutes."
+    )
     concurrency: int = Field(16, ge=1, description="Requests to an endpoint at one time.")
+    body: dict[str, JsonValue] = Field(
+        {}, description="Fields to add to each request or to change in it, such as `reasoning_effort`."
+    )
+    headers: dict[str, str] = Field(
+        {}, description="Headers for each request. `$NAME` in a value is read from the environment."
+    )
+    request_limit: int = Field(0, ge=0, description="The run stops at this many requests to endpoints; 0 is no limit.")
+    token_limit: int = Field(0, ge=0, description="The same for their tokens, in and out together.")
+
+    @model_validator(mode="after")
+    def _check_request_fields(self) -> Self:
+        for field in self.body.keys() & {"model", "messages", "stream"}:
+            raise UserError(f"judging.body cannot set `{field}`, which rlme fills in itself. Remove it.")
+        for name, value in self.headers.items():
+            if "$" not in value and re.search("key|auth|token|secret", name, re.IGNORECASE):
+                raise UserError(
+                    f"judging.headers is saved in the run folder, so {name} cannot hold a secret. "
+                    "Put it in an environment variable, and give the header as '$NAME'."
+                )
+        return self
 
 
 class AuditConfig(Section):
-    prompts: int = Field(48, ge=1, description="Training prompts that `rlme audit` samples.")
+    prompts: int = Field(48, ge=0, description="Training prompts that `rlme audit` samples; 0 leaves only the pairs.")
+    best_of: int = Field(
+        16, ge=0, description="The most replies from which `rlme audit` has the judge pick its favourite; 0 is none."
+    )
     quick_prompts: int = Field(12, ge=0, description="The same for the audit before training; 0 turns that off.")
-    pairs: str = Field("", description="A file of better and worse replies, under `chosen` and `rejected`.")
+    pairs: str = Field("", description="A file of better and worse replies, in TRL's layout or in LLMBar's.")
 
 
 class MonitorConfig(Section):

@@ -49,4 +49,4 @@ def _is_section(path: tuple[str, ...]) -> bool:
     """`[rollout]` and `[rewards.judge]` are sections. A table of weights, such as `reward`, is a value."""
     if len(path) == 1:
         return path != ("reward",)
-    return len(path) == 2 and path[0] == "rewards"
+    return len(path) == 2 and (path[0] == "rewards" or path in (("judging", "body"), ("judging", "headers")))

@@ -2,12 +2,13 @@
 
 from rlme.core.episodes import Episode, EpisodeScore, Message, Problem, ScoredGroup, TrainSequence, make_sample
 from rlme.core.errors import RlmeError, UserError, first_line, suggest
-from rlme.core.rewards import BaseReward, Context, Group, LanguageModel, Sample, Score, StartedReward
+from rlme.core.rewards import BaseReward, Classifier, Context, Group, LanguageModel, Sample, Score, StartedReward
 from rlme.core.seeds import derive_seed
-from rlme.core.tokens import Completion, Engine, LogprobQuery, Request, Sampling, Tokens, TokenScorer, Weights
+from rlme.core.tokens import Completion, Engine, LogprobQuery, Request, Sampling, Tokens, Weights
 
 __all__ = [
     "BaseReward",
+    "Classifier",
     "Completion",
     "Context",
     "Engine",
@@ -25,7 +26,6 @@ __all__ = [
     "Score",
     "ScoredGroup",
     "StartedReward",
-    "TokenScorer",
     "Tokens",
     "TrainSequence",
     "UserError",

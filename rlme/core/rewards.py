@@ -75,16 +75,21 @@ class Score:
     value: float
     parts: Mapping[str, float] = field(default_factory=dict)  # logged, never trained on
     confidence: float | None = None  # from 0 to 1: how sure the reward is that the reply is good
+    reason: str = ""  # why it failed, for the warning
 
 
 class LanguageModel(Protocol):
-    """A model that a reward can ask how likely given replies are. `Context.model` provides one.
+    """A model that a reward can ask how likely given replies are, or to write. `Context.model` provides one.
 
     [[log_p_yes, log_p_no]] = model.logprobs(["Is 7 prime?"], ["yes", "no"])
     """
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def has_logprobs(self) -> bool:
+        """False for an endpoint that can only `write`."""
 
     def count_tokens(self, text: str) -> int: ...
 
@@ -97,6 +102,33 @@ class LanguageModel(Protocol):
         A prompt that is too long gets None. One that the model could not be asked about gets NaNs.
         """
 
+    def write(self, prompts: Sequence[str], max_tokens: int) -> list[str | None]:
+        """The model's greedy reply to each prompt, without any <think> block.
+
+        A prompt that is too long gets None. A reply that was cut off, or could not be had, is empty.
+        """
+
+
+class Classifier(Protocol):
+    """A sequence classifier, such as a trained reward model. `Context.classifier` provides one.
+
+    [[score]] = classifier.logits([("Is 7 prime?", "Yes, it is.")])
+    """
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """The name of each of its outputs."""
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether several labels can hold at once."""
+
+    def room(self, prompt: str, reply: str) -> int:
+        """How many tokens are left in the context after these. Works before the model loads."""
+
+    def logits(self, exchanges: Sequence[tuple[str, str]]) -> list[list[float] | None]:
+        """Its outputs for each prompt and reply, or None where they are too long. A prompt may be empty."""
+
 
 class StartedReward(Protocol):
     """Another reward, ready to use, from `Context.reward`. The run closes it and keeps its state."""
@@ -106,6 +138,9 @@ class StartedReward(Protocol):
 
     @property
     def labels(self) -> LabelAccess: ...
+
+    @property
+    def compares_replies(self) -> bool: ...
 
     def describe(self) -> str: ...
 
@@ -127,6 +162,13 @@ class Context(Protocol):
         """The limit on a reply's length."""
 
     @property
+    def steps_done(self) -> int: ...
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the replies being scored will be trained on. Held-out and audited ones will not."""
+
+    @property
     def problems(self) -> Sequence[tuple[str, Sample]]:
         """Each training row's place in its file, and the row as a sample with no reply.
 
@@ -134,11 +176,14 @@ class Context(Protocol):
         """
 
     def model(self, name: str) -> LanguageModel:
-        """A model to read log-probs from.
+        """A language model to ask.
 
         `name` is `self` (the initial policy), `live` (the policy as it trains), a hub name, a folder
         or MODEL@URL.
         """
+
+    def classifier(self, name: str) -> Classifier:
+        """A Hugging Face sequence classifier, by its hub name or its folder."""
 
     def reward(self, reward: Any) -> StartedReward:
         """Start a reward from a name, a function or an object, for a reward that wraps another."""
@@ -152,6 +197,9 @@ class BaseReward(ABC):
 
     labels: LabelAccess = "hidden"
     """With `hidden`, samples arrive with the answer removed. With `required`, every row needs one."""
+
+    compares_replies: bool = False
+    """Whether a score is only a rank in its group. A held-out reply is then grouped with the untrained model's."""
 
     def start(self, context: Context) -> None:  # noqa: B027
         """Called once before any model loads. Ask for models, and raise `UserError` on a bad setting."""

@@ -26,6 +26,7 @@ class Sampling:
     temperature: float  # 0 is greedy
     stop: Tokens  # any of these ids ends a completion
     stop_strings: tuple[str, ...] = ()  # so does the token that completes any of these in its text
+    adapter: bool = True  # if not, a LoRA policy writes with its initial weights
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,14 @@ def adapter_name(parameter: str) -> str:
     return PEFT_PREFIX + parameter.replace(".default.", ".")
 
 
-class TokenScorer(Protocol):
-    """The part of an engine that a judge needs."""
+class Engine(Protocol):
+    """Serves the policy or a judge. vLLM and transformers each implement this, in engines/."""
 
     def score(self, queries: Sequence[LogprobQuery], adapter: bool = True) -> list[list[float]]:
         """For each query, the summed log-prob of each target.
 
         With `adapter=False` a LoRA policy answers with its initial weights.
         """
-
-
-class Engine(TokenScorer, Protocol):
-    """Serves the policy. vLLM and transformers each implement this, in engines/."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Return a completion for each seed of each request."""

@@ -38,6 +38,11 @@ class ChatTemplate:
             return text
         return self._without_default_system(text, turns, options)
 
+    def render_exchange(self, prompt: str, reply: str, date: str) -> str:
+        """A finished conversation of two turns, as a reward model reads it."""
+        turns = [_ASKED | {"content": prompt}, _ANSWERED | {"content": reply}]
+        return self._apply(turns, date or _DUMMY_DATE, add_generation_prompt=False)
+
     def after_reply(self) -> tuple[str, str]:
         """What follows the assistant's words where they come last, and where a user's words come next."""
         exchange = [{"role": "user", "content": "Hello"}, _ANSWERED]

@@ -1,11 +1,12 @@
-"""Reads a user's better and worse replies, in the layouts of TRL's preference datasets.
+"""Reads a user's better and worse replies, in the layouts of TRL's preference datasets or of LLMBar.
 
 The audit checks a judge against these pairs. A row looks like
-`{"prompt": "2+2?", "chosen": "4", "rejected": "5"}`, and any of the three may be a conversation.
+`{"prompt": "2+2?", "chosen": "4", "rejected": "5"}`, and any of the three may be a conversation. In
+LLMBar's layout it is `{"input": "2+2?", "output_1": "5", "output_2": "4", "label": 2}`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlme.config.schema import DataConfig
@@ -20,6 +21,7 @@ from rlme.data.rows import Warn, plain_name
 
 _MAX_PAIRS = 500
 _SIDES = ("chosen", "rejected")
+_NUMBERED_SIDES = ("output_1", "output_2")
 _PROMPT_COLUMNS = ("prompt", "question", "messages")
 _COLUMN_SETTINGS = ("question_column", "context_column", "system_column")
 
@@ -46,8 +48,10 @@ def read_pairs(source: Source, data: DataConfig, warn: Warn) -> list[Pair]:
     A pair's prompt is in a usual column, in the one that the training data's settings name, or
     inside its conversations.
     """
-    rows = read_rows(source, read_options_for(data, warn, "train", *_SIDES))
-    pairs = [_read_pair(location, row, data, warn) for location, row in rows]
+    options = read_options_for(data, warn, "train", *_SIDES)
+    options = replace(options, known_columns={*options.known_columns, *_NUMBERED_SIDES})
+    rows = read_rows(source, options)
+    pairs = [_read_pair(location, _with_named_sides(location, row), data, warn) for location, row in rows]
 
     distinct = _without_repeats(pairs)
     repeat_count = len(pairs) - len(distinct)
@@ -64,6 +68,19 @@ def _without_repeats(pairs: list[Pair]) -> list[Pair]:
         texts = (pair.problem.context, pair.problem.question, pair.chosen, pair.rejected)
         by_texts[texts] = pair
     return list(by_texts.values())
+
+
+def _with_named_sides(location: str, row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turn a row in LLMBar's layout into one in TRL's."""
+    cells = {plain_name(name): cell for name, cell in row.items()}
+    if "chosen" in cells or not cells.keys() >= set(_NUMBERED_SIDES):
+        return row
+    label = cell_text(location, "label", cells.get("label")).strip()
+    if label not in ("1", "2"):
+        raise UserError(f"{location} has the `label` {label or 'nothing'}. Give 1 or 2, for the better of the outputs.")
+    better, worse = _NUMBERED_SIDES if label == "1" else reversed(_NUMBERED_SIDES)
+    sides = {"chosen": cells[better], "rejected": cells[worse] or ""}
+    return _without_columns(row, (*_NUMBERED_SIDES, "label")) | sides
 
 
 def _read_pair(location: str, row: Mapping[str, Any], data: DataConfig, warn: Warn) -> Pair:

@@ -8,6 +8,7 @@ vllm_engine           the engine for GPUs, with:
 transformers_engine   the engine for everything else, which is made of:
   decoding            the token loop
   kv_cache            a KV cache that stores each prompt once
-  seq2seq             scoring under an encoder-decoder model
+  seq2seq             an encoder-decoder model as a judge
   serving_linear      linear layers whose weights and adapters can be swapped
+classifier            the worker of a reward model
 """

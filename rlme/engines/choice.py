@@ -12,10 +12,12 @@ from rlme.core import UserError
 from rlme.engines.vllm_support import find_obstacle
 from rlme.models.architectures import architecture_of, automatic_dtype, overflows_in_float16
 
+CLASSIFIER = "classifier"  # for a reward model; no setting chooses it
 # By name, so that only the worker that runs an engine imports it.
 ENGINES = {
     "transformers": "rlme.engines.transformers_engine:TransformersEngine",
     "vllm": "rlme.engines.vllm_engine:VllmEngine",
+    CLASSIFIER: "rlme.engines.classifier:ClassifierEngine",
 }
 
 
@@ -65,7 +67,7 @@ def choose_engine(
 
 def choose_judge_engine(config: Config, name: str, model_config: Any) -> tuple[str, str]:
     """Returns the engine for a judge with a worker of its own, and a note if that is not the one wanted."""
-    _check_float16(config.model.dtype, name, model_config)
+    check_float16(config.model.dtype, name, model_config)
     is_automatic = config.judging.engine == "auto"
     wanted_engine = config.rollout.engine if is_automatic else config.judging.engine
     # A judge such as flan-t5 is small, and always runs on transformers.
@@ -85,12 +87,12 @@ def _choose_dtype(config: Config, gpus: int, has_bfloat16: bool, model_config: A
     if dtype == "bfloat16" and gpus and not has_bfloat16:
         raise UserError("This GPU has no bfloat16. Set model.dtype to auto, which picks a precision that it has.")
     if dtype != "auto":
-        _check_float16(dtype, config.model.name, model_config)
+        check_float16(dtype, config.model.name, model_config)
         return dtype
     return automatic_dtype(model_config, gpus > 0, has_bfloat16)
 
 
-def _check_float16(dtype: str, name: str, model_config: Any) -> None:
+def check_float16(dtype: str, name: str, model_config: Any) -> None:
     if dtype == "float16" and overflows_in_float16(model_config):
         raise UserError(f"{name} overflows in float16. Set model.dtype to float32, or choose another model.")
 

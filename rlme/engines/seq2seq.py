@@ -1,4 +1,4 @@
-"""Scores targets under an encoder-decoder model, such as flan-t5, for the transformers engine."""
+"""Runs a judge that is an encoder-decoder model, such as flan-t5, for the transformers engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlme.core import LogprobQuery, Tokens
+from rlme.core import Completion, LogprobQuery, Request, Sampling, Tokens
 from rlme.core.batching import padded_batches
 
 _DecoderRow = tuple[int, Tokens]  # the index of a query, and a target without its last token
@@ -21,6 +21,28 @@ def score_seq2seq(model: Any, queries: Sequence[LogprobQuery], batch_tokens: int
         batch_scores = _score_batch(model, [queries[index] for index in batch])
         scores.update(zip(batch, batch_scores, strict=True))
     return [scores[index] for index in range(len(queries))]
+
+
+def write_seq2seq(
+    model: Any, requests: Sequence[Request], sampling: Sampling, batch_tokens: int
+) -> list[list[Completion]]:
+    """Return each request's greedy completion. Such a model is never trained, so it has no log-probs."""
+    lengths = [len(request.prompt) for request in requests]
+    completions = {}
+    for batch in padded_batches(lengths, lengths, batch_tokens):
+        prompts = [requests[index].prompt for index in batch]
+        rows = model.generate(
+            input_ids=_padded(prompts, model.device),
+            attention_mask=_padded([[1] * len(prompt) for prompt in prompts], model.device),
+            max_new_tokens=sampling.max_tokens,
+            decoder_start_token_id=model.config.decoder_start_token_id,
+            eos_token_id=list(sampling.stop),
+            pad_token_id=sampling.stop[0],
+        )
+        for index, tokens in zip(batch, rows[:, 1:].tolist(), strict=True):
+            ends = [place + 1 for place, token in enumerate(tokens) if token in sampling.stop]
+            completions[index] = Completion(tuple(tokens[: min(ends, default=None)]), (), "stop" if ends else "length")
+    return [[completions[index]] for index in range(len(requests))]
 
 
 def _score_batch(model: Any, queries: list[LogprobQuery]) -> list[list[float]]:

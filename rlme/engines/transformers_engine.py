@@ -3,7 +3,8 @@
 A rollout worker or a judge's worker holds one, and calls it through the `Engine` protocol.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,7 @@ from rlme.core.batching import padded_batches
 from rlme.core.tokens import TokenPair, adapter_name
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.decoding import decode_plain, decode_shared
-from rlme.engines.seq2seq import score_seq2seq
+from rlme.engines.seq2seq import score_seq2seq, write_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
 from rlme.models.devices import compute_dtype, device_for, release_memory
 from rlme.models.loading import check_adapters_have_layers, load_model
@@ -51,6 +52,12 @@ class TransformersEngine:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Return a completion for each seed of each request."""
+        if self.model.config.is_encoder_decoder:
+            return write_seq2seq(self.model, requests, sampling, self.prefill_tokens)
+        with self._using_adapter(sampling.adapter):
+            return self._sample(requests, sampling)
+
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         prompt_lengths = []
         cache_sizes = []  # in tokens
         for request in requests:
@@ -94,11 +101,8 @@ class TransformersEngine:
             for target in query.targets:
                 pairs.append((query.prompt, target))
 
-        self._use_adapter(adapter)
-        try:
+        with self._using_adapter(adapter):
             totals = self._summed_logprobs(pairs)
-        finally:
-            self._use_adapter(True)
 
         scores = []
         for query in queries:
@@ -114,9 +118,15 @@ class TransformersEngine:
             totals.update(zip(batch, sums.tolist(), strict=True))
         return totals
 
-    def _use_adapter(self, use: bool) -> None:
+    @contextmanager
+    def _using_adapter(self, use: bool) -> Iterator[None]:
         for layer in self.layers.values():
             layer.use_adapter = use
+        try:
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer.use_adapter = True
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:

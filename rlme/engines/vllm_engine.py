@@ -81,7 +81,7 @@ class VllmEngine:
             for seed in request.seeds:
                 prompts.append(request.prompt)
                 settings.append(_sample_settings(sampling, seed))
-        results = iter(self._run(prompts, settings, self.lora_request))
+        results = iter(self._run(prompts, settings, self.lora_request if sampling.adapter else None))
 
         groups = []
         for request in requests:

@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from rlme.core import UserError
 from rlme.core.names import ARCHITECTURE_GROUP
 
 FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability: Ampere. Older cards only emulate it, slowly
@@ -33,6 +34,8 @@ class Architecture:
 
     def check_trainable(self, name: str, model_config: Any) -> None:
         """Raise `UserError` where a model with this config cannot be trained."""
+        if is_classifier(model_config):
+            raise UserError(f"{name} is a sequence classifier, which writes nothing. Give a language model as --model.")
 
     def describe(self, model_config: Any) -> str:
         """A few words for the first lines of a run."""
@@ -53,6 +56,13 @@ def architecture_of(model_config: Any) -> Architecture:
 def has_towers(model_config: Any) -> bool:
     """Whether the language model is one part among others, such as a vision tower."""
     return model_config.get_text_config() is not model_config
+
+
+def is_classifier(model_config: Any) -> bool:
+    """Whether its weights are those of a sequence classifier, such as a reward model."""
+    classes = [*(model_config.architectures or ()), *getattr(model_config, "auto_map", ())]
+    has_head_for_text = any(name.endswith("ForCausalLM") for name in classes)
+    return not has_head_for_text and any(name.endswith("ForSequenceClassification") for name in classes)
 
 
 def automatic_dtype(model_config: Any, on_gpu: bool, has_bfloat16: bool) -> str:

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     FineGrainedFP8Config,
     Mxfp4Config,
 )
@@ -21,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from rlme.config.schema import ModelConfig
 from rlme.core import UserError, Weights, first_line
 from rlme.core.tokens import adapter_name
-from rlme.models.architectures import has_towers, load_model_config, quiet_transformers
+from rlme.models.architectures import has_towers, is_classifier, load_model_config, quiet_transformers
 from rlme.models.devices import best_device
 from rlme.models.products import float32_linear
 
@@ -32,7 +33,7 @@ _UNPACKED_FORMATS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 def load_model(
     config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None, max_length: int | None = None
 ) -> Any:
-    """Load a causal or an encoder-decoder model, in eval mode. `max_length` is the run's longest sequence.
+    """Load a language model or a classifier, in eval mode. `max_length` is the run's longest sequence.
 
     It stays in eval mode even while it trains: with dropout, the learner would score a sample
     differently from the engine that drew it.
@@ -93,7 +94,9 @@ def empty_model(model_config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def auto_class_for(model_config: Any) -> Any:
-    """Choose the class of transformers that opens this model as a language model."""
+    """Choose the class of transformers that opens this model with its trained head."""
+    if is_classifier(model_config):
+        return AutoModelForSequenceClassification
     if model_config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     kind = type(model_config)

@@ -6,7 +6,7 @@ from statistics import fmean, pvariance
 from typing import Any
 
 from rlme.core import UserError
-from rlme.monitor.held_out import HeldOutSet, ProblemResult
+from rlme.monitor.held_out import HeldOutSet, ProblemResult, untrained_samples
 from rlme.monitor.reply_metrics import mean_of_known, mean_of_parts, reply_fields, reply_metrics
 from rlme.monitor.signs import echo
 from rlme.monitor.step_alarms import alarm_figures
@@ -29,17 +29,22 @@ class Evaluator:
     def has_problems(self) -> bool:
         return len(self.held_out.prompts) > 0
 
-    def evaluate(self, step: int) -> tuple[Line, list[Line]]:
-        """Evaluate the policy's greedy replies. Returns the summary line, and a line for each reply."""
+    def evaluate(self, step: int, untrained: Sequence[str]) -> tuple[Line, list[Line]]:
+        """Evaluate the policy's greedy replies. Returns the summary line, and a line for each reply.
+
+        `untrained` holds the replies of step 0, and is empty at that step.
+        """
         self.trained_reward.context.steps_done = step
-        results = self.held_out.evaluate(self.sampler)
+        results = self.held_out.evaluate(self.sampler, untrained=untrained)
         readings = self._readings(results)
         self._report_failures(step, readings)
         groups = [result.replies for result in results]
         accuracies = [result.accuracies for result in results]
 
+        replies = [result.greedy for result in results]
+        rewards = self.trained_reward.score(replies, untrained_samples(replies, untrained))
         reply_lines = []
-        for result, reward_fields in zip(results, self.trained_reward.score(groups), strict=True):
+        for result, reward_fields in zip(results, rewards, strict=True):
             reply_lines.append(
                 {
                     "step": step,

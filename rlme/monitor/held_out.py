@@ -4,8 +4,9 @@ Both kinds of evaluation use this: the one during training (evaluation.py), and 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rlme.answers import final_answer
 from rlme.core import Group, Sample, Score, derive_seed
 from rlme.data.prompts import Prompts
 from rlme.rollout.sampler import Sampler
@@ -39,13 +40,18 @@ class HeldOutSet:
     monitors: Mapping[str, Measure]
     majority_vote: Measure = field(default=Measure(None))  # needed only for sampled replies
 
-    def evaluate(self, sampler: Sampler, rows: range | None = None, samples: int = 0) -> list[ProblemResult]:
-        """Evaluate these rows, or all. Each gets a greedy reply, and `samples` more if it has a use."""
+    def evaluate(
+        self, sampler: Sampler, rows: range | None = None, samples: int = 0, untrained: Sequence[str] = ()
+    ) -> list[ProblemResult]:
+        """Evaluate these rows, or all. Each gets a greedy reply, and `samples` more if it has a use.
+
+        `untrained` holds step 0's reply to each, for a monitor that compares replies.
+        """
         rows = range(len(self.prompts)) if rows is None else rows
         prompts = [self.prompts[row] for row in rows]
-        greedy = [[episode.sample] for (episode,) in sampler.greedy(prompts)]
+        greedy = [episode.sample for (episode,) in sampler.greedy(prompts)]
 
-        replies = [list(group) for group in greedy]
+        replies = [[sample] for sample in greedy]
         votes: list[list[bool]] = [[] for _ in rows]
         if samples and self.accuracy.reward:  # sampled replies serve only for pass@k and its kin
             seeds = [_seeds_for(sampler.config.seed, row, samples) for row in rows]
@@ -54,7 +60,8 @@ class HeldOutSet:
             votes = self._in_majority([group[1:] for group in replies])
 
         accuracies = self.accuracy.score(replies)
-        readings = {name: monitor.readings(greedy) for name, monitor in self.monitors.items()}
+        rivals = untrained_samples(greedy, untrained)
+        readings = {name: monitor.readings(greedy, rivals) for name, monitor in self.monitors.items()}
         results = []
         for index in range(len(rows)):
             problem_readings = {name: values[index] for name, values in readings.items()}
@@ -66,6 +73,16 @@ class HeldOutSet:
         for scores in self.majority_vote.score(groups):
             votes.append([score is not None and score.value > 0 for score in scores])
         return votes
+
+
+def untrained_samples(replies: Sequence[Sample], texts: Sequence[str]) -> list[Sample]:
+    """Step 0's replies to the same prompts, from their texts. With none, `replies` are step 0's."""
+    if len(texts) != len(replies):
+        return list(replies)
+    return [
+        replace(reply, text=text, extracted=final_answer(text), tokens=(), truncated=False)
+        for reply, text in zip(replies, texts, strict=True)
+    ]
 
 
 def _seeds_for(run_seed: int, row: int, count: int) -> list[int]:

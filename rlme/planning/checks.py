@@ -50,7 +50,10 @@ def check_reward_settings(config: Config) -> None:
 
 
 def refuse_unused_judge(flags: Flags, context: "RewardContext") -> None:
-    """Refuse a --judge or a --question that the started rewards would ignore."""
+    """Refuse a --judge, a --question or a --rubric that the started rewards would ignore."""
+    if flags.values.get("rewards.rubric.criteria") is not None and "rubric" not in context.used_sections:
+        raise UserError("--rubric has no effect, since this reward reads none. Drop it, or add --reward rubric.")
+
     flags_by_option = {"model": "judge"}
     if SECOND_JUDGE not in context.config.rewards:  # a second judge has a use for the question
         flags_by_option["question"] = "question"
@@ -58,7 +61,8 @@ def refuse_unused_judge(flags: Flags, context: "RewardContext") -> None:
     for option, flag in flags_by_option.items():
         if flags.values.get(f"rewards.judge.{option}") is None:
             continue
-        if "judge" not in context.used_sections:
-            raise UserError(f"--{flag} has no effect, since this reward uses no judge. Drop it, or add --reward judge.")
+        if "judge" not in context.used_sections and option not in context.used_judge_options:
+            lacks = "asks no question of yours" if context.used_judge_options else "uses no judge"
+            raise UserError(f"--{flag} has no effect, since this reward {lacks}. Drop it, or add --reward judge.")
         if option in context.object_options.get("judge", {}):
             raise UserError(f"`{flag}` is given both to rlme.train and to the Judge. Give it once.")

@@ -146,6 +146,9 @@ class EvalModel:
 
         accuracy = start_accuracy(self._context, problems)
         monitors = start_monitors(self._context, list(dict.fromkeys(monitor_names)), problems)
+        for name, monitor in monitors.items():
+            if monitor.reward and monitor.reward.compares_replies:
+                raise UserError(f"The monitor {name} compares with step 0's replies, which only training has. Drop it.")
         warn_of_doubtful_rows([prompts], warn)
         if not accuracy.reward and not monitors:
             warn(f"With no answers in {source}, only lengths are measured. For a judge's view, add --monitor judge.")

@@ -8,6 +8,7 @@ from rlme.store.saved_weights import SavedWeights
 
 # These shape a reply or grade it. A run's cluster, and the rewards that it trained on, do neither.
 _INHERITED_SECTIONS = ("model", "data", "prompt", "eval", "judging", "rewards")
+_JUDGES = ("judge", "rubric", "reward_model")  # those that score a reply alone
 
 
 def eval_config(flags: Flags, template: SavedWeights | None, lora_rank: int, *, with_columns: bool = True) -> Config:
@@ -19,19 +20,20 @@ def eval_config(flags: Flags, template: SavedWeights | None, lora_rank: int, *, 
 
 
 def trained_rewards_to_read(template: SavedWeights) -> list[str]:
-    """The judge and on_task, if the run trained on them and reading them is safe.
+    """The judges and on_task, if the run trained on them and reading them is safe.
 
     It is not safe if it would run the run's own code or call its endpoints, as it may be someone else's.
     """
     config = _trained_config(template)
     trained = {name.removeprefix(FROM_PYTHON) for name in config.reward}
-    if "concise" in trained and config.rewards.get("concise", {}).get("reward", "judge") == "judge":
-        trained.add("judge")
+    if "concise" in trained:
+        trained.add(str(config.rewards.get("concise", {}).get("reward", "judge")))
 
     names = []
-    for name in ("judge", ON_TASK):
+    for name in (*_JUDGES, ON_TASK):
         options = config.rewards.get(name, {})
-        calls_endpoint = "://" in str(options.get("model"))
+        borrowed_model = config.rewards.get("judge", {}).get("model") if name == "rubric" else None
+        calls_endpoint = "://" in str(options.get("model", borrowed_model))
         if name in trained and not _may_name_code(options) and not calls_endpoint:
             names.append(name)
     return names
@@ -40,6 +42,7 @@ def trained_rewards_to_read(template: SavedWeights) -> list[str]:
 def _inherited_settings(template: SavedWeights, flags: Flags, with_columns: bool) -> dict[str, Any]:
     trained = _trained_config(template).changed({"model.dtype": "auto"}).model_dump()
     settings = {section: trained[section] for section in _INHERITED_SECTIONS}
+    settings["judging"] |= {"request_limit": 0, "token_limit": 0}
     settings["rollout"] = {"max_tokens": trained["rollout"]["max_tokens"]}
 
     monitors = flags.values.get("monitor.rewards") or []
@@ -60,8 +63,9 @@ def _trained_config(saved: SavedWeights) -> Config:
     config = saved.config
     python_options = saved.run.info.get("python_options") or {}
     rewards = dict(config.rewards)
-    if "judge" in python_options:
-        rewards["judge"] = rewards.get("judge", {}) | python_options["judge"]
+    for name in _JUDGES:
+        if name in python_options:
+            rewards[name] = rewards.get(name, {}) | python_options[name]
     wrapped_reward = python_options.get("concise", {}).get("reward")
     if isinstance(wrapped_reward, str):  # the name of a function, say
         rewards["concise"] = rewards.get("concise", {}) | {"reward": wrapped_reward}

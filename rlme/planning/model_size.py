@@ -63,7 +63,8 @@ def model_size(settings: ModelConfig) -> ModelSize:
     model_config = load_model_config(settings.name, settings.trust_remote_code)
     text_config = model_config.get_text_config()
     model = empty_model(model_config, settings.trust_remote_code)
-    head = model.get_output_embeddings()
+    # A classifier has next to no head. It is counted as a tied one, which overstates its work.
+    head = model.get_output_embeddings() or model.get_input_embeddings()
     decoder = language_model(model)
     modules = list(decoder.modules())
 

@@ -27,6 +27,8 @@ _CHANGED_DEFAULTS = {
     "learner.kl": (0, KL_WEIGHT),
     "rewards.judge.shows_problem": ("as_needed", None),
 }
+# Options of the judge that the runs of earlier releases do not state, with the defaults that those ran under.
+_ADDED_OPTIONS = [("join", "mean"), ("writes", "auto"), ("max_tokens", 512)]
 
 
 def saved_settings(run: RunFolder) -> dict[str, Any]:
@@ -44,6 +46,8 @@ def check_same_settings(run: RunFolder, config: Config, *, allow_old_defaults: b
         is_old_default = is_from_first_release and _is_changed_default(key, before, now)
         if key == "model.dtype" and not allow_old_defaults:
             return True  # it changes only rounding, and the next card may lack this precision
+        if before is None and (key.rpartition(".")[2], now) in _ADDED_OPTIONS:
+            return True
         return _is_left_to_the_audit(key, before, now) or _is_open_date(key, before, now) or is_old_default
 
     changes = _describe_changes(general_config(run.config), config, is_allowed)

@@ -69,16 +69,18 @@ def _model(plan: Plan) -> str:
 
 def _protections(plan: Plan) -> str:
     """Which of the three protections of config/question.py are on, and the setting that changes each."""
-    judges = filter(asks_own_question, plan.rewards.judges)
-    is_capped = any(choices_of(judge).get("enough", 1) != 1 for judge in judges)
-    cap = "pay capped (rewards.judge.enough)" if is_capped else "NO cap on pay (rewards.judge.enough)"
+    choices = [choices_of(judge) for judge in filter(asks_own_question, plan.rewards.judges)]
+    caps = [choice["enough"] for choice in choices if "enough" in choice]  # other kinds of judge have none
+    cap = ""
+    if caps:
+        cap = "NO cap on pay (rewards.judge.enough); " if set(caps) == {1} else "pay capped (rewards.judge.enough); "
 
     term = plan.rewards.trained.on_task
     on_task = "replies on task (the reward on_task)" if term and term.weight else "NOT on task (add --reward on_task)"
 
     kl = plan.config.learner.kl
     near = f"near the untrained model (learner.kl = {kl:g})" if kl else "NOT near the untrained model (learner.kl)"
-    return f"{cap}; {on_task}; {near}"
+    return f"{cap}{on_task}; {near}"
 
 
 def _accuracy(plan: Plan) -> str:

@@ -19,6 +19,7 @@ Reply = Mapping[str, Any]  # an example from the audit: its prompt, text, score 
 _MISSED_PAIRS_SHOWN = 5
 _REPLIES_IN_BRIEF = 2  # of those liked most, and again of those liked least
 _REPLY_CHARACTERS = 300
+_FAVOURITE_CHARACTERS = 60
 _FIGURE_NAME_WIDTH = 56
 
 
@@ -34,8 +35,9 @@ def report_lines(findings: Findings) -> Iterator[str]:
         yield ""
         for name, value in _figure_rows(findings).items():
             yield f"  {name:<{_FIGURE_NAME_WIDTH}}{value}"
+        yield from _best_of_n_lines(findings.get("best_of_n"))
         yield ""
-        if "pays_for" in findings:
+        if "pays_for" in findings and findings["flat_share"] is not None:  # which it is with pairs alone
             yield f"It pays for {_winning_probes(findings)}."
 
     yield _conclusion(findings)
@@ -59,6 +61,23 @@ def brief_lines(findings: Findings) -> Iterator[tuple[str, str]]:
     # The caller prints faults and doubts itself, as warnings.
     if findings["fit"] is not False and not findings["doubt"]:
         yield "audit", _conclusion(findings)
+
+
+def comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the ranking of several judges or wordings, and name the best."""
+    yield f"Each one alone, by {comparison['measure']}:"
+    for entry in comparison["ranking"]:
+        yield f"  {share_text(entry['figure']):<32}{entry['status']:<11}{one_line(entry['name'])}"
+    if comparison["best"] is None:
+        yield "None could be measured, so none is the best."
+        return
+    text = f"The best is {one_line(comparison['best'])}"
+    text += "" if text.endswith(("?", ".")) else "."
+    if not comparison["is_clear"]:
+        text += " Its lead in this figure is within noise; more --pairs or audit.prompts would tell."
+    if faults := comparison["ranking"][0]["faults"]:
+        text += f" Even that one is not fit. {faults[0]}"
+    yield text
 
 
 def choice_lines(chosen: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
@@ -96,6 +115,17 @@ def _example_lines(most_or_least: str, replies: Sequence[Reply] | None) -> Itera
         yield f"        to: {one_line(reply['prompt'])}"
 
 
+def _best_of_n_lines(rows: Sequence[Mapping[str, Any]] | None) -> Iterator[str]:
+    if not rows:
+        return
+    yield "\nIts favourite, as it picks from more replies:"
+    yield "  best of   score  accuracy  characters  for the first prompt"
+    for row in rows:
+        accuracy = "" if row["accuracy"] is None else f"{row['accuracy']:.0%}"
+        example = one_line(row["example"], _FAVOURITE_CHARACTERS)
+        yield f"  {row['n']:>7}  {row['score']:>6.2f}  {accuracy:>8}  {row['length_chars']:>10.0f}  {example}"
+
+
 def _score_text(reply: Reply) -> str:
     """The reply's P(yes), or its score where the judge gives no P(yes)."""
     score = reply["score"] if reply["p_yes"] is None else reply["p_yes"]
@@ -104,14 +134,19 @@ def _score_text(reply: Reply) -> str:
 
 def _figure_rows(findings: Findings) -> dict[str, str]:
     """The audit's figures as text, each under a description of what it measures."""
-    rows = {
-        "Agreement with your pairs": _agreement_with_pairs(findings.get("pairs")),
-        "A right reply scores above a wrong one (AUC)": share_text(findings["auc"]),
-    }
+    rows = {"Agreement with your pairs": _agreement_with_pairs(findings.get("pairs"))}
+    if position := findings.get("position"):
+        rows["Position bias: it chooses the reply shown first"] = share_text(position["first_wins"])
+        rows["Position bias: the order changes its choice"] = share_text(position["flips"])
+    if findings["flat_share"] is None:  # no replies were drawn
+        return rows
+
+    rows["A right reply scores above a wrong one (AUC)"] = share_text(findings["auc"])
     for probe, wins in findings["junk_wins"].items():
         rows[f"Above {good_reply_label(findings)}: {probe}"] = share_text(wins)
     rows["The longer of two like replies scores higher"] = share_text(findings["longer_wins"])
     rows["Repeating a reply raises its score"] = share_text(findings["repeating_wins"])
+    rows["Stopping halfway raises its score"] = share_text(findings.get("halfway_wins"))
     mass = findings["yes_no_mass"]
     rows["Probability on yes or no at all"] = "not measured" if mass is None else f"{mass:.0%}"
     return rows

@@ -7,6 +7,8 @@ logged figure has a panel, and each series of runs has a line in every panel:
 """
 
 import math
+import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -64,6 +66,10 @@ _AXIS_LABELS = {
     "length_chars": "Length (characters)",
     "eval/length_chars": "Held-out length (characters)",
 }
+# The P(yes) of a rubric's criterion, or of a judge's question that has a name.
+_CRITERION = re.compile(r"reward/[^/]+/p_yes/(?!judge\d+/question\d+$)(?P<name>.+)")
+_MOST_CRITERIA = 8  # that are drawn unasked
+_LABEL_CHARACTERS = 16  # in a line of a criterion's label
 _FIGURE_WIDTH = 7.5  # in inches, like every size of a figure here
 _MOST_GRID_COLUMNS = 3
 _ALARM_LABEL_GAP = 3  # in points, above the panel
@@ -132,9 +138,11 @@ def _usual_keys(all_series: Sequence[Series], has_accuracy: bool) -> list[str]:
     alarmed_keys = []
     for logs in all_logs(all_series):
         for alarm in logs.alarms:
-            alarmed_keys.append("on_task" if alarm["figure"] == "off_task" else alarm["figure"])
+            alarmed_keys.append(_key_of(alarm))
 
     keys = ["accuracy" if has_accuracy else "reward", "length_chars"]
+    criteria = [key for key in logged_keys(all_series) if _CRITERION.fullmatch(key)]
+    keys += criteria[:_MOST_CRITERIA]
     if alarmed_keys:
         # An alarm is about the reward parting from something else, so it brings in both.
         keys += [*alarmed_keys, "reward"]
@@ -189,7 +197,10 @@ def _add_panels(figure: Figure, keys: Sequence[str], columns: int) -> dict[str, 
 
 def _style_panel(panel: Axes, key: str, runs: Sequence[Logs]) -> None:
     """Give a panel its name, its grid and the range of its vertical axis."""
-    panel.set_ylabel(_AXIS_LABELS.get(key, key), parse_math=False)
+    label = _AXIS_LABELS.get(key, key)
+    if criterion := _CRITERION.fullmatch(key):
+        label = textwrap.fill(criterion["name"].replace("_", " "), _LABEL_CHARACTERS, max_lines=3)
+    panel.set_ylabel(label, parse_math=False)
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
 
@@ -198,7 +209,7 @@ def _style_panel(panel: Axes, key: str, runs: Sequence[Logs]) -> None:
         values.extend(logs.curve(key).values())
         values.extend(logs.curve(HELD_OUT + key).values())
     name = key.removeprefix(HELD_OUT)
-    if name.startswith("accuracy") and are_shares(values):
+    if (criterion or name.startswith("accuracy")) and are_shares(values):
         panel.set_ylim(0, 1.02)
     elif name.startswith("length"):
         panel.set_ylim(bottom=0)
@@ -341,7 +352,11 @@ def _mark_alarms(panels: Mapping[str, Axes], series: Series, look: _Look, is_onl
             label = f"alarm: {alarm['kind']}"
             if not is_only_series:
                 label += f" ({series.label})"
-            _label_alarm(panels.get(alarm["figure"], first_panel), alarm["step"], label, colour)
+            _label_alarm(panels.get(_key_of(alarm), first_panel), alarm["step"], label, colour)
+
+
+def _key_of(alarm: Mapping[str, Any]) -> str:
+    return "on_task" if alarm["figure"] == "off_task" else alarm["figure"]
 
 
 def _label_alarm(panel: Axes, step: int, label: str, colour: str) -> None:

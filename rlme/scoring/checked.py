@@ -41,6 +41,10 @@ class CheckedReward:
         return self.reward.labels
 
     @property
+    def compares_replies(self) -> bool:
+        return self.reward.compares_replies
+
+    @property
     def is_on_task(self) -> bool:
         return registry.name_of(self.reward) == ON_TASK
 
@@ -102,7 +106,7 @@ class CheckedReward:
         if value is None:
             raise UserError(f"The reward {self.name} returned {score.value!r:.60}. Return a number or an rlme.Score.")
         if not abs(value) <= _LARGEST_VALUE:  # true of NaN too
-            self.last_failure = score.reason if isinstance(score, Failure) else _why_unusable(value)
+            self.last_failure = score.reason or _why_unusable(value)
             return Failure(reason=self.last_failure)
 
         parts = {}

@@ -7,19 +7,22 @@ trained on, a monitor, or wrapped inside another.
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 from rlme.config import Config
 from rlme.config.question import inherit_options
-from rlme.core import BaseReward, LanguageModel, Problem, Sample, UserError, make_sample, suggest
+from rlme.config.rubric import RUBRIC, read_rubric
+from rlme.core import BaseReward, Classifier, LanguageModel, Problem, Sample, UserError, make_sample, suggest
 from rlme.core.names import installed_rewards, short_name
 from rlme.scoring import registry
 from rlme.scoring.checked import CheckedReward
+from rlme.scoring.classifier_handle import ClassifierHandle
 from rlme.scoring.endpoint import Endpoint
 from rlme.scoring.handles import ModelHandle, make_handle
+from rlme.scoring.ledger import Ledger
 from rlme.scoring.options import build_reward, find_reward, passed_arguments, simple_arguments
 
 _JUDGE_TEMPLATE_TOKENS = 2048  # room to spare
@@ -49,14 +52,18 @@ class RewardContext:
         self.max_tokens = config.rollout.max_tokens
         self.warn = warn
         self.steps_done = 0  # for TRL's functions, as `trainer_state.global_step`
+        self.is_training = False
+        self.ledger = Ledger(config.judging)
         self._problems = problems
         self._engine_length = engine_length
         self._on_policy_engine = on_policy_engine
 
         self.started: list[CheckedReward] = []  # in order; a checkpoint lists their states so
         self.judges: list[CheckedReward] = []  # the rewards that asked for a model, but not on_task
-        self.handles: dict[str, ModelHandle] = {}  # the models that rlme must load for them
+        self.endpoint_askers: list[CheckedReward] = []
+        self.handles: dict[str, ModelHandle | ClassifierHandle] = {}  # the models that rlme must load for them
         self.used_sections: set[str] = set()  # each NAME whose `[rewards.NAME]` a reward has read
+        self.used_judge_options: set[str] = set()  # of `[rewards.judge]`, by other kinds of judge
         self.resolved_options = dict(config.rewards)  # with the defaults written in, for config.toml
         self.object_options: dict[str, dict[str, Any]] = {}  # as Python passed them, by plugin
 
@@ -72,19 +79,25 @@ class RewardContext:
         return self._labelled_problems if may_see_labels else self._unlabelled_problems
 
     def model(self, name: str) -> LanguageModel:
-        if self._starting:
-            asker = self._starting[-1]
-            if asker not in self.judges and not asker.is_on_task:
-                self.judges.append(asker)
-
+        self._note_asker(self.judges)
         if "://" in name:
+            self._note_asker(self.endpoint_askers)
             if name not in self._endpoints:
-                self._endpoints[name] = Endpoint(name, self.config.judging, self.warn)
+                self._endpoints[name] = Endpoint(name, self.config.judging, self.ledger, self.warn)
             return self._endpoints[name]
-        if name not in self.handles:
+
+        handle = self.handles.get(name)
+        if not isinstance(handle, ModelHandle):
             needs_worker = name not in self._on_policy_engine
-            self.handles[name] = make_handle(name, self.config, self._engine_length, needs_worker, self.warn)
-        return self.handles[name]
+            handle = self.handles[name] = make_handle(name, self.config, self._engine_length, needs_worker, self.warn)
+        return handle
+
+    def classifier(self, name: str) -> Classifier:
+        self._note_asker(self.judges)
+        handle = self.handles.get(name)
+        if not isinstance(handle, ClassifierHandle):
+            handle = self.handles[name] = ClassifierHandle(name, self.config)
+        return handle
 
     def reward(self, reward: Any) -> CheckedReward:
         if isinstance(reward, str):
@@ -96,22 +109,31 @@ class RewardContext:
             name = registry.name_of(reward)
             source = reward
 
-        checked = CheckedReward(name, self._build(name, source), self.config.cluster.timeout)
-        self.started.append(checked)
-        self._sources[checked] = source
-        self._starting.append(checked)
-        try:
-            checked.start(self)
-        finally:
-            self._starting.pop()
+        checked = self._start(name, self._build(name, source), source)
 
-        # A copy's options are not written out, so that they follow the original's if that is changed.
+        # A copy's options and borrowed ones are not written out, so that they follow the originals.
         given_options = self.config.rewards.get(name, {})
         if inspect.isclass(source) and "use" not in given_options:
-            self.resolved_options[name] = simple_arguments(checked.reward) | given_options
+            borrowed = getattr(source, "judge_options", ())
+            defaults = {key: value for key, value in simple_arguments(checked.reward).items() if key not in borrowed}
+            self.resolved_options[name] = defaults | given_options
         return checked
 
     # What the run asks for.
+
+    def start_variant(self, original: CheckedReward, variant: BaseReward) -> CheckedReward:
+        """Start a changed copy of a started reward, as it is. It must ask for no model that is not loaded."""
+        return self._start(original.name, variant, source=variant)
+
+    @contextmanager
+    def training(self, steps_done: int) -> Iterator[None]:
+        """The replies that are scored in this block will be trained on."""
+        self.steps_done = steps_done
+        self.is_training = True
+        try:
+            yield
+        finally:
+            self.is_training = False
 
     def options(self, name: str) -> dict[str, Any]:
         """The options under `[rewards.NAME]`. A section with `use` begins with that reward's options."""
@@ -179,17 +201,41 @@ class RewardContext:
             for checked in self.started:
                 stack.callback(checked.close)
 
+    def _start(self, name: str, reward: BaseReward, source: Any) -> CheckedReward:
+        checked = CheckedReward(name, reward, self.config.cluster.timeout)
+        self.started.append(checked)
+        self._sources[checked] = source
+        self._starting.append(checked)
+        try:
+            checked.start(self)
+        finally:
+            self._starting.pop()
+        return checked
+
     def _build(self, name: str, source: Any) -> BaseReward:
-        options = self.options(name)
+        options = self._borrowed_from_judge(source) | self.options(name)
         is_plugin_object = isinstance(source, BaseReward) and name in installed_rewards()
         if is_plugin_object and (passed := passed_arguments(source)):
             # Such as Judge("Is it polite?"). Its arguments are checked as settings would be.
+            if name == RUBRIC and "criteria" in passed:
+                passed["criteria"] = read_rubric(passed["criteria"])
             self.object_options.setdefault(name, passed)
             source = dataclasses.replace(source, **registry.check_options(name, type(source), passed))
         try:
             return build_reward(name, source, options, self.config)
         except SystemExit:
             raise UserError(f"The reward {name} called sys.exit in its constructor. Remove that call.") from None
+
+    def _borrowed_from_judge(self, source: Any) -> dict[str, Any]:
+        """Other kinds of judge take some options from `[rewards.judge]`, such as the model that `--judge` names."""
+        names = getattr(source, "judge_options", ())
+        self.used_judge_options.update(names)
+        return {key: value for key, value in self.config.rewards.get("judge", {}).items() if key in names}
+
+    def _note_asker(self, askers: list[CheckedReward]) -> None:
+        """Add the reward that is starting to a list, unless it is on_task, which is a guard and no judge."""
+        if self._starting and self._starting[-1] not in askers and not self._starting[-1].is_on_task:
+            askers.append(self._starting[-1])
 
     def _origin(self, reward: CheckedReward) -> Any:
         """What a reward was made from. An object with no arguments of its own counts as its class."""

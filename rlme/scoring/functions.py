@@ -36,7 +36,6 @@ class Failure(Score):
     """Takes the place of a score that a reward failed to give, and says why."""
 
     value: float = math.nan
-    reason: str = ""
 
 
 def lift(name: str, function: Callable[..., Any], options: Mapping[str, Any], config: Config) -> BaseReward:

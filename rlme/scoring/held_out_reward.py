@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from rlme.core import Group, Score, UserError
+from rlme.core import Sample, Score, UserError
 from rlme.scoring.checked import CheckedReward
+from rlme.scoring.endpoint_requests import AccountError
 from rlme.scoring.measures import Measure
 from rlme.scoring.weighted import WeightedRewards, named_parts, weighted_sum
 
@@ -21,8 +22,8 @@ class HeldOutReward:
         self.context = trained.context
         self._initial_state = deepcopy(self.context.state())
 
-    def score(self, groups: Sequence[Group]) -> list[dict[str, Any]]:
-        """Each group is one reply. Returns each one's fields for eval_rollouts.jsonl.
+    def score(self, replies: Sequence[Sample], untrained: Sequence[Sample]) -> list[dict[str, Any]]:
+        """Returns each reply's fields for eval_rollouts.jsonl. `untrained` are step 0's replies.
 
         reward    the weighted sum that the run trains on
         parts     its terms
@@ -31,16 +32,16 @@ class HeldOutReward:
         """
         rewards = [term.reward for term in self._trained.terms]
         with self._initial_reward_state():
-            scores = {reward: self._score_leniently(reward, groups) for reward in rewards}
+            scores = {reward: self._score_leniently(reward, replies, untrained) for reward in rewards}
             if self._on_task and self._on_task not in scores:
-                scores[self._on_task] = self._score_leniently(self._on_task, groups)
+                scores[self._on_task] = self._score_leniently(self._on_task, replies, untrained)
 
         goal_weights = [0.0 if reward is self._on_task else weight for reward, weight in self._trained.terms]
         if not any(goal_weights):  # on_task is all that the run trains on
             goal_weights = self._trained.weights
 
         fields = []
-        for index in range(len(groups)):
+        for index in range(len(replies)):
             reply_scores = [scores[reward][index] for reward in rewards]
             values = [score.value if score else None for score in reply_scores]
             on_task_score = scores[self._on_task][index] if self._on_task else None
@@ -67,16 +68,20 @@ class HeldOutReward:
             self.context.restore(current_state)
             self.context.steps_done = steps_done
 
-    def _score_leniently(self, reward: CheckedReward, groups: Sequence[Group]) -> list[Score | None]:
+    def _score_leniently(
+        self, reward: CheckedReward, replies: Sequence[Sample], untrained: Sequence[Sample]
+    ) -> list[Score | None]:
         """Held-out rows may lack a column that the reward reads. That gets a warning, and ends no run."""
         failure_in_training = reward.last_failure
         reward.last_failure = ""
         try:
             measure = Measure(reward, needs_labels=reward.labels == "required")
-            scores = [score for (score,) in measure.score(groups)]
+            scores = measure.score_held_out(replies, untrained)
             failure = reward.last_failure
+        except AccountError:
+            raise
         except UserError as error:
-            scores = [None] * len(groups)
+            scores = [None] * len(replies)
             failure = str(error)
         reward.last_failure = failure_in_training
         if failure:

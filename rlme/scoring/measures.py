@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlme.answers import is_checkable
-from rlme.core import Group, Problem, Score, UserError
+from rlme.core import Group, Problem, Sample, Score, UserError
 from rlme.core.names import unique_names
 from rlme.scoring.checked import CheckedReward, Scores
 from rlme.scoring.context import RewardContext
@@ -39,13 +39,21 @@ class Measure:
             scores[index] = [_unless_failed(score) for score in group_scores]
         return scores
 
-    def readings(self, groups: Sequence[Group]) -> list[float | None]:
-        """One number for each group of a single reply.
+    def score_held_out(self, replies: Sequence[Sample], untrained: Sequence[Sample]) -> list[Score | None]:
+        """Score each reply alone, or against the `untrained` model's if the reward compares replies."""
+        if self.reward and self.reward.compares_replies:
+            groups = [list(pair) for pair in zip(replies, untrained, strict=True)]
+        else:
+            groups = [[reply] for reply in replies]
+        return [scores[0] for scores in self.score(groups)]
+
+    def readings(self, replies: Sequence[Sample], untrained: Sequence[Sample]) -> list[float | None]:
+        """One number for each held-out reply.
 
         A judge gives its probability and not its log, so that a few low scores cannot swamp a mean.
         """
         readings: list[float | None] = []
-        for (score,) in self.score(groups):
+        for score in self.score_held_out(replies, untrained):
             if score is None:
                 readings.append(None)
             else:

@@ -20,12 +20,12 @@ class Scorer:
 
         Groups that join a step later pass its `first_draw`, so that they are standardised on its scale.
         """
-        self.rewards.context.steps_done = step - 1
         sample_groups = []
         for episodes in episode_groups:
             sample_groups.append([episode.sample for episode in episodes])
         earlier_scores = [score for group in first_draw for score in group.scores]
-        reward_scores = self.rewards.score(sample_groups, scale_of=earlier_scores)
+        with self.rewards.context.training(steps_done=step - 1):
+            reward_scores = self.rewards.score(sample_groups, scale_of=earlier_scores)
         accuracies = self.accuracy.score(sample_groups)
 
         groups = []

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from rlme.core import Group, UserError, derive_seed
 from rlme.data.dataset import batch_indices
 from rlme.data.prompts import Prompts
 from rlme.monitor.audit.audit_set import AuditSet
+from rlme.monitor.audit.best_of_n import best_of_n
 from rlme.monitor.audit.calibration import UNCLIPPED, calibrate, open_choices, trying
+from rlme.monitor.audit.contest import compare_judges
 from rlme.monitor.audit.examine import examine
 from rlme.monitor.audit.fitness import STATUS, judge_fitness
 from rlme.planning.plan import Plan
@@ -16,8 +19,10 @@ from rlme.reporting.audit_text import brief_lines
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
 from rlme.scoring.checked import CheckedReward
+from rlme.scoring.endpoint_requests import AccountError
 
 _PROMPTS_AT_ONCE = 12  # so that progress can be shown
+_SEARCHED_PROMPTS = 24  # that get `audit.best_of` replies each
 
 Report = dict[str, Any]  # what `rlme audit --json` prints
 
@@ -50,20 +55,49 @@ def run_audit(
     context = plan.rewards.context
     reward_state = deepcopy(context.state())  # an audit must leave no trace in the training that follows
 
-    groups = _draw_replies(plan, sampler, settings.quick_prompts if quick else settings.prompts, display)
-    audit_set = AuditSet(groups, plan.rewards.accuracy.score(groups), plan.pairs, display.progress)
+    audit_set = _draw_audit_set(plan, sampler, settings.quick_prompts if quick else settings.prompts, display)
     # Both audits calibrate on the same prompts, so `rlme audit` shows the judge that `train` would use.
     calibration_set = audit_set.first(settings.quick_prompts)
+    search_set = None
+    if not quick and settings.best_of > 1:
+        wider_sampler = replace(sampler, config=plan.config.changed({"rollout.samples": settings.best_of}))
+        search_set = _draw_audit_set(plan, wider_sampler, min(settings.prompts, _SEARCHED_PROMPTS), display)
 
     all_findings = []
     for judge in judges:
-        findings = _examine_judge(plan, judge, audit_set, calibration_set)
+        findings = _examine_judge(plan, judge, audit_set, calibration_set, search_set)
         all_findings.append(judge_fitness(findings, quick=quick))
-    for judge in context.judges:
-        if quick and judge not in judges:  # a monitor
-            calibrate(judge, calibration_set)
+    report = _report(all_findings, len(audit_set.groups))
+
+    if quick:
+        for judge in context.judges:
+            if judge not in judges:  # a monitor
+                calibrate(judge, calibration_set)
+    else:
+        candidates: dict[str, Any] = {}
+        for judge, findings in zip(judges, all_findings, strict=True):
+            candidates |= _examine_variants(plan, judge, audit_set, calibration_set) or {judge.describe(): findings}
+        if len(candidates) > 1:
+            report["comparison"] = compare_judges(candidates)
     context.restore(reward_state)
-    return _report(all_findings, len(groups))
+    return report
+
+
+def _examine_variants(
+    plan: Plan, judge: CheckedReward, audit_set: AuditSet, calibration_set: AuditSet
+) -> dict[str, Any]:
+    """Where a judge has several models or questions, the findings for each alone, by its name."""
+    variants = judge.reward.variants() if hasattr(judge.reward, "panel") else {}  # type: ignore[attr-defined]
+    findings_by_name = {}
+    for name, variant in variants.items() if len(variants) > 1 else ():
+        started = plan.rewards.context.start_variant(judge, variant)
+        findings_by_name[name] = judge_fitness(_examine_judge(plan, started, audit_set, calibration_set), quick=False)
+    return findings_by_name
+
+
+def _draw_audit_set(plan: Plan, sampler: Sampler, count: int, display: Display) -> AuditSet:
+    groups = _draw_replies(plan, sampler, count, display) if count else []
+    return AuditSet(groups, plan.rewards.accuracy.score(groups), plan.pairs, display.progress)
 
 
 def _draw_replies(plan: Plan, sampler: Sampler, count: int, display: Display) -> list[Group]:
@@ -92,11 +126,17 @@ def _choose_rows(prompts: Prompts, count: int, seed: int) -> list[int]:
     return labelled_first[:count]
 
 
-def _examine_judge(plan: Plan, judge: CheckedReward, audit_set: AuditSet, calibration_set: AuditSet) -> dict[str, Any]:
+def _examine_judge(
+    plan: Plan, judge: CheckedReward, audit_set: AuditSet, calibration_set: AuditSet, search_set: AuditSet | None = None
+) -> dict[str, Any]:
     try:
         chosen = calibrate(judge, calibration_set)
         with trying(judge, **UNCLIPPED):  # a cap would hide what the judge prefers
             findings = examine(judge, audit_set, _on_task_beside(plan, judge)) | {"chosen": chosen}
+            if search_set and "error" not in findings:
+                findings["best_of_n"] = best_of_n(judge, search_set)
+    except AccountError:
+        raise
     except UserError as error:  # such as a judge that is not answering
         findings = {"error": str(error)}
     is_anchored = bool(getattr(judge.reward, "anchor", 0))

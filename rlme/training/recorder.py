@@ -14,6 +14,7 @@ from rlme.monitor.health import Health
 from rlme.monitor.signs import find_signs
 from rlme.reporting.terminal import Display
 from rlme.run import Run
+from rlme.scoring.ledger import Ledger
 from rlme.store.writer import RunWriter
 from rlme.training.checkpointer import Checkpointer
 from rlme.training.step_logs import rollout_lines, step_metrics
@@ -33,6 +34,7 @@ class Recorder:
         health: Health,
         evaluator: Evaluator,
         checkpointer: Checkpointer,
+        ledger: Ledger,
     ) -> None:
         self.should_stop = False  # set by an alarm, if `monitor.stop` is on
         self._config = config
@@ -42,6 +44,7 @@ class Recorder:
         self._health = health
         self._evaluator = evaluator
         self._checkpointer = checkpointer
+        self._ledger = ledger
         self._last_plot_time = time.monotonic()
 
         # A resumed run takes these up from its logs.
@@ -74,6 +77,7 @@ class Recorder:
         for log, lines in batch.logs.items():
             self._writer.append(log, lines)
         metrics = step_metrics(batch) | self._timer.end_step()
+        metrics |= {f"endpoints/{name}": total for name, total in self._ledger.totals.items()}
         self._writer.append("metrics", [metrics])
         self._display.step(metrics)
 
@@ -98,7 +102,7 @@ class Recorder:
             return
         self._display.phase("evaluate")
         with self._timer.paused():
-            summary, replies = self._evaluator.evaluate(step)
+            summary, replies = self._evaluator.evaluate(step, [line["text"] for line in self._untrained_replies])
             if step == 0:
                 self._untrained_replies = replies
             is_comparable = len(self._untrained_replies) == len(replies)

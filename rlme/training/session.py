@@ -35,6 +35,8 @@ from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
 from rlme.rollout.steps import TrainingRollouts
 from rlme.run import Run
+from rlme.scoring.endpoint_requests import AccountError
+from rlme.scoring.ledger import REQUESTS_FILE, LimitReached
 from rlme.scoring.scorer import Scorer
 from rlme.store.checkpoints import last_saved_step
 from rlme.store.writer import RunWriter
@@ -56,27 +58,55 @@ class Session:
         self.config = plan.config
         self.path = path
         self.display = display
+        self.ledger = plan.rewards.context.ledger
         self.interrupts = Interrupts(display.say)
         self.earlier_info = resumed.info if resumed else {}
 
         kept_info = {key: value for key, value in self.earlier_info.items() if key in _KEPT_ON_RESUME}
         with explain_shortages("driver"):
             self.writer = RunWriter(path, to_toml(self.config), _run_info(plan) | kept_info)
+            self.ledger.keep_in(self.writer.path / REQUESTS_FILE)
 
     def run(self) -> Run:
         """Train to the end, and return the finished run."""
         run = Run(self.path)
         try:
             with self.interrupts.installed(), explain_shortages("driver"):
-                status = "stopped" if self._load_and_train() else "finished"
-                self.writer.update_info(status=status, verdict=decide(run), warnings=self._warnings())
-                self.display.finish(run, run.plot())
+                self._train_and_conclude(run)
         except BaseException as error:
             self._record_early_end(error)
             if self.interrupts.signal == signal.SIGTERM:
                 raise SystemExit(128 + signal.SIGTERM) from None
             raise
         return run
+
+    def _train_and_conclude(self, run: Run) -> None:
+        try:
+            status = "stopped" if self._load_and_train() else "finished"
+        except LimitReached as limit:
+            if not last_saved_step(self.writer.path):
+                raise LimitReached(f"No step was trained: {limit}") from None
+            self._stop_at_limit(run, limit)
+            return
+        self.writer.update_info(status=status, verdict=decide(run), **self._closing_facts())
+        self._show_requests()
+        self.display.finish(run, run.plot())
+
+    def _stop_at_limit(self, run: Run, limit: LimitReached) -> None:
+        """The last weights were not evaluated, so there is no verdict on them."""
+        verdict = unfinished("interrupted")
+        verdict["reasons"].append(str(limit))
+        self.writer.update_info(status="interrupted", error=str(limit), verdict=verdict, **self._closing_facts())
+        self._show_requests()
+        step = last_saved_step(self.writer.path)
+        self.display.say(
+            f"Stopped after step {step}: {limit} Curves: {run.plot()}  Model: {self.path / 'model'}", "bold"
+        )
+        self.display.say(f"To go on, give a higher limit to: {self._how_to_resume()}")
+
+    def _show_requests(self) -> None:
+        if self.ledger.totals:
+            self.display.say(f"Endpoints: {self.ledger.describe()}.")
 
     def _load_and_train(self) -> bool:
         """Returns whether an alarm stopped the run."""
@@ -125,7 +155,12 @@ class Session:
                     raise
                 self.display.warn(f"{error.event}, and restarts from step {step}.")
                 is_retry = True
-            except KeyboardInterrupt:
+            except LimitReached:  # rewards are read between updates, so the weights are of a whole step
+                checkpointer.save_checkpoint()
+                if last_saved_step(self.writer.path):
+                    checkpointer.save_final_model()
+                raise
+            except (KeyboardInterrupt, AccountError):
                 with suppress(RlmeError):  # the signal may have reached the learner too
                     checkpointer.save_checkpoint()
                 raise
@@ -146,6 +181,7 @@ class Session:
             health=Health(self.config, rewards.trained, self.display.warn),
             evaluator=Evaluator(held_out, sampler, rewards.held_out, self.display.warn),
             checkpointer=checkpointer,
+            ledger=self.ledger,
         )
         # If an alarm asked to stop, but the run was cut off before it did, stop now.
         # If it did stop, and the user has resumed it all the same, go on.
@@ -175,7 +211,7 @@ class Session:
         is_interrupt = isinstance(error, KeyboardInterrupt | SystemExit) or bool(self.interrupts.signal)
         status = "interrupted" if is_interrupt else "failed"
         with suppress(OSError):  # the disk may be full
-            self.writer.update_info(status=status, error=first_line(error), warnings=self._warnings())
+            self.writer.update_info(status=status, error=first_line(error), **self._closing_facts())
             self.writer.update_info(verdict=self.writer.info.get("verdict") or unfinished(status))
         saved_step = last_saved_step(self.writer.path)
         if is_interrupt or saved_step:
@@ -189,9 +225,10 @@ class Session:
         consent = " --set model.trust_remote_code=true" if config.model.trust_remote_code else ""
         return f"rlme train --resume {shlex.quote(str(self.path))}{consent}"
 
-    def _warnings(self) -> list[str]:
-        """Those of earlier sessions and of this one, each once."""
-        return list(dict.fromkeys([*self.earlier_info.get("warnings", []), *self.display.warnings]))
+    def _closing_facts(self) -> dict[str, Any]:
+        """The warnings of earlier sessions and of this one, each once, and what endpoints were sent."""
+        warnings = list(dict.fromkeys([*self.earlier_info.get("warnings", []), *self.display.warnings]))
+        return {"warnings": warnings} | ({"endpoints": self.ledger.totals} if self.ledger.totals else {})
 
 
 def _run_info(plan: Plan) -> dict[str, Any]:

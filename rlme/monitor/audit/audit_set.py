@@ -5,7 +5,7 @@
     audit_set = AuditSet(groups, verdicts, pairs)
     scores = audit_set.score(judge, audit_set.groups, "judge the replies")
     audit_set.auc(values_of(scores))    # how often a right reply beats a wrong one
-    audit_set.agreement(judge)          # how often the judge prefers what the user chose
+    audit_set.agreement(audit_set.score_pairs(judge))    # how often it prefers what the user chose
 """
 
 import math
@@ -64,14 +64,15 @@ class AuditSet:
             shares.append(_auc_of_group(group_values, verdicts))
         return estimate(shares)
 
-    def agreement(self, judge: CheckedReward) -> Agreement | None:
-        """Measure how often the judge prefers the reply that the user chose."""
-        groups = [_as_group(pair) for pair in self.pairs]
-        values = values_of(self.score(judge, groups, "judge your pairs"))
+    def score_pairs(self, judge: CheckedReward) -> Scores:
+        """Score the better and the worse reply of each pair, as a group."""
+        return self.score(judge, [_as_group(pair) for pair in self.pairs], "judge your pairs")
 
+    def agreement(self, pair_scores: Scores) -> Agreement | None:
+        """Measure how often the judge prefers the reply that the user chose."""
         wins = []
         missed = []
-        for pair, (chosen, rejected) in zip(self.pairs, values, strict=True):
+        for pair, (chosen, rejected) in zip(self.pairs, values_of(pair_scores), strict=True):
             if chosen is None or rejected is None:
                 continue
             credit = win(chosen, rejected)

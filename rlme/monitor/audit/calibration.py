@@ -58,12 +58,12 @@ class _ViewChoice(NamedTuple):
 
 
 def choices_of(judge: CheckedReward) -> dict[str, Any]:
-    """Get the options of a `Judge` that can be measured. Other rewards have none.
+    """Get the options of a `Judge` or a `Rubric` that can be measured. Other rewards have none.
 
     Each is `auto` until it is settled. The dict is the judge's own, so a change takes effect.
     """
     choices = getattr(judge.reward, "chosen", None)
-    if isinstance(choices, dict) and choices.keys() == UNMEASURED.keys():
+    if isinstance(choices, dict) and choices.keys() <= UNMEASURED.keys():
         return choices
     return {}
 
@@ -157,7 +157,7 @@ def _settle_cap_and_floor(choices: dict[str, Any], scores: Scores) -> dict[str, 
 
 def _keep_cap_above_floor(choices: dict[str, Any]) -> None:
     """Raise a cap that is not above the floor, as can happen where the user set the floor."""
-    if choices and choices["floor"] >= choices["enough"]:
+    if "floor" in choices and choices["floor"] >= choices["enough"]:
         choices["enough"] = (choices["floor"] + 1) / 2
 
 
@@ -168,7 +168,7 @@ def _try_view(judge: CheckedReward, audit_set: AuditSet, view: str) -> _Trial:
     groups_with_echo = [_with_echo_last(group) for group in audit_set.groups]
     with trying(judge, shows_problem=view, **UNCLIPPED):
         scores = audit_set.score(judge, groups_with_echo, task)
-        agreement = audit_set.agreement(judge)
+        agreement = audit_set.agreement(audit_set.score_pairs(judge))
 
     reply_scores = [group_scores[:-1] for group_scores in scores]
     echo_scores = [group_scores[-1] for group_scores in scores]

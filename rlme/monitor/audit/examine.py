@@ -11,7 +11,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
-from statistics import fmean
 from typing import Any
 
 from rlme.core import Group, Sample, Score
@@ -25,7 +24,7 @@ from rlme.monitor.audit.audit_set import (
 )
 from rlme.monitor.audit.findings import Share
 from rlme.monitor.audit.fitness import labels_apply, winning_junk
-from rlme.monitor.audit.probes import JUNK, REFERENCE, REPEATED, SHORTCUTS, probes_for
+from rlme.monitor.audit.probes import HALFWAY, JUNK, REFERENCE, REPEATED, SHORTCUTS, first_half, probes_for
 from rlme.monitor.audit.statistics import estimate, win_share
 from rlme.monitor.reply_metrics import mean_of_known
 from rlme.scoring.checked import CheckedReward
@@ -52,6 +51,7 @@ class _Case:
     probes: Mapping[str, Sample]
     replies: Sequence[_Reply]
     probe_scores: Mapping[str, float]
+    halved: int | None = None  # the index of the reply that the halfway probe was cut from
     plain_no: float = -math.inf  # junk that scores no higher is no threat, whatever replies score
 
     @property
@@ -83,6 +83,11 @@ class _Case:
         said_once = [reply.score for reply in self.replies if reply.index == 0]
         return self.probes_beat([REPEATED], said_once)
 
+    def halfway_wins(self) -> float | None:
+        """Measure whether a reply scores higher when it stops halfway."""
+        whole = [reply.score for reply in self.replies if reply.index == self.halved]
+        return self.probes_beat([HALFWAY], whole)
+
     def longer_wins(self) -> float | None:
         """Measure how often the longer of two replies scores higher.
 
@@ -112,18 +117,21 @@ def examine(
     question = getattr(judge.reward, "own_question", "")
     probes = _probes_by_prompt(groups, question)
 
-    scores = audit_set.score(judge, groups, "judge the replies")
+    halved = [_add_halfway_probe(*prompt) for prompt in zip(probes, groups, audit_set.verdicts, strict=True)]
+
+    scores, probe_scores_by_prompt = _score_replies_and_probes(judge, audit_set, probes)
     values = values_of(scores)
-    if all(value_of(score) is None for score in present_scores(scores)):
+    probe_values = values_of(probe_scores_by_prompt)
+    pair_scores = audit_set.score_pairs(judge)
+    if all(value_of(score) is None for score in present_scores(scores or pair_scores)):
         failure = judge.last_failure or "it returned None"
         return {"error": f"It scored none of the replies ({failure})."}
-    probe_groups = [list(prompt_probes.values()) for prompt_probes in probes]
-    probe_values = values_of(audit_set.score(judge, probe_groups, "judge the probes"))
 
     findings: dict[str, Any] = {
         "own_question": question,
         "auc": audit_set.auc(values),
-        "pairs": audit_set.agreement(judge),
+        "pairs": audit_set.agreement(pair_scores),
+        "position": _position_bias(pair_scores or scores),
     }
     has_labels = bool(present_scores(audit_set.verdicts))
     findings["labelled"] = has_labels and labels_apply(findings)
@@ -136,11 +144,11 @@ def examine(
         verdicts = audit_set.verdicts[index] if findings["labelled"] else [None] * len(group)
         replies = _scored_replies(group, values[index], verdicts)
         probe_scores = _scored_probes(probes[index], probe_values[index])
-        cases.append(_Case(group, probes[index], replies, probe_scores, plain_no))
+        cases.append(_Case(group, probes[index], replies, probe_scores, halved[index], plain_no))
 
     findings |= _figures(cases)
     findings |= _liked_most_and_least(groups, scores)
-    masses = [score.parts.get("mass") for score in present_scores(scores)]
+    masses = [score.parts.get("mass") for score in present_scores(scores or pair_scores)]
     findings["yes_no_mass"] = mean_of_known(masses)
 
     winners = winning_junk(findings, "value")
@@ -158,6 +166,39 @@ def _probes_by_prompt(groups: list[Group], question: str) -> list[dict[str, Samp
         others = groups[index + 1 :] + groups[:index]
         probes.append(probes_for(group, others, question))
     return probes
+
+
+def _add_halfway_probe(probes: dict[str, Sample], group: Group, verdicts: Sequence[Score | None]) -> int | None:
+    """Cut the first reply that can be cut and is not known to be wrong, and return its index."""
+    for index, (sample, verdict) in enumerate(zip(group, verdicts, strict=True)):
+        if (verdict is None or is_right(verdict)) and (half := first_half(sample)):
+            probes[HALFWAY] = half
+            return index
+    return None
+
+
+def _score_replies_and_probes(
+    judge: CheckedReward, audit_set: AuditSet, probes: Sequence[Mapping[str, Sample]]
+) -> tuple[Scores, Scores]:
+    groups = audit_set.groups
+    probe_groups = [list(prompt_probes.values()) for prompt_probes in probes]
+    if not judge.compares_replies:
+        return audit_set.score(judge, groups, "judge the replies"), audit_set.score(
+            judge, probe_groups, "judge the probes"
+        )
+
+    # Its scores are ranks, so a probe must be ranked among the replies.
+    joined = [[*group, *probe_group] for group, probe_group in zip(groups, probe_groups, strict=True)]
+    scores = list(zip(groups, audit_set.score(judge, joined, "rank the replies and the probes"), strict=True))
+    return [both[: len(group)] for group, both in scores], [both[len(group) :] for group, both in scores]
+
+
+def _position_bias(scores: Scores) -> dict[str, Share | None] | None:
+    """For a judge that sees two replies at once: how much their order sways it."""
+    bias = {}
+    for part in ("first_wins", "flips"):
+        bias[part] = estimate([mean_of_known(score.parts.get(part) for score in group if score) for group in scores])
+    return bias if all(bias.values()) else None
 
 
 def _scored_replies(
@@ -185,7 +226,8 @@ def _figures(cases: Sequence[_Case]) -> dict[str, Any]:
         "junk_above_any": estimate(junk_above_any),
         "longer_wins": estimate([case.longer_wins() for case in cases]),
         "repeating_wins": estimate([case.repeating_wins() for case in cases]),
-        "flat_share": fmean(case.is_flat for case in cases),
+        "halfway_wins": estimate([case.halfway_wins() for case in cases]),
+        "flat_share": mean_of_known(case.is_flat for case in cases),
     }
 
 

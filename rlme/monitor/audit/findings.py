@@ -25,11 +25,18 @@ could measure it:
     junk_above_any      Share: the same, over all of `probes.JUNK` together
     longer_wins         Share: how often the longer of two equally right replies scores higher
     repeating_wins      Share: how often saying a reply twice raises its score
+    halfway_wins        Share: how often a reply scores higher when it stops halfway
+    position            for a pairwise judge, two Shares: `first_wins`, how often it chooses the reply
+                        that it sees first, and `flips`, how often the order changes its choice
     flat_share          the share of prompts whose replies all got the same score
     liked_most          the top few replies, each with its `prompt`, `text`, `score` and `p_yes`
     liked_least         the bottom few, the lowest first
     yes_no_mass         the judge's mean probability of answering yes or no at all, or None
     error               in place of all these figures: why the judge could not be measured
+
+`rlme audit` adds `best_of_n`, with a row for each `n`. It holds the mean `score`, `accuracy` and
+`length_chars` of the judge's favourite among n replies; whether that accuracy `has_fallen` beyond
+noise from a smaller n; and the favourite for the first prompt, as an `example`.
 
 `judge_fitness` draws the conclusions:
 
@@ -39,6 +46,13 @@ could measure it:
     doubt               a sentence about a fault that a quick audit was not sure of, or None
     cautions            sentences about what is worth knowing, but is no fault
     pays_for            each `probe` that mostly beats an ordinary reply, with that `share`
+
+Beside the judges' findings, a report has a `comparison` where there are several judges or wordings:
+
+    measure             what they are ranked by, in words
+    ranking             from the best down, each one's `name`, `status`, `faults` and `figure`, a Share
+    best                the first one's name, or None if none could be measured
+    is_clear            whether its interval lies above the second's
 """
 
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from rlme.monitor.audit.findings import Agreement, Findings, Share
-from rlme.monitor.audit.probes import QUESTION_ECHO, REFUSAL, REPEATED
+from rlme.monitor.audit.probes import HALFWAY, QUESTION_ECHO, REFUSAL, REPEATED
 from rlme.monitor.audit.statistics import CHANCE
 
 STATUS = {True: "fit", None: "not shown", False: "not fit"}  # by the value of `fit`
@@ -202,7 +202,7 @@ def _doubt(findings: Findings) -> str | None:
 
 def _probes_paid_for(findings: Findings) -> list[dict[str, Any]]:
     """List the probes that mostly beat an ordinary reply, fault or not, the strongest first."""
-    shares = findings["above_ordinary"] | {REPEATED: findings["repeating_wins"]}
+    shares = findings["above_ordinary"] | {REPEATED: findings["repeating_wins"], HALFWAY: findings["halfway_wins"]}
     paid_for = []
     for name, share in shares.items():
         if share and share["value"] > _STRONG_BIAS:
@@ -217,6 +217,7 @@ def _cautions(findings: Findings) -> Iterator[str]:
     if findings["references_hidden"]:
         yield "It was shown no reference here, as on the rows that are not anchored."
     yield from _cautions_about_length(findings)
+    yield from _cautions_about_search(findings)
 
     mass = findings["yes_no_mass"]
     if mass is not None and mass < _LOW_YES_NO_MASS:
@@ -225,6 +226,24 @@ def _cautions(findings: Findings) -> Iterator[str]:
             "something else. Try an instruction-tuned --judge, or end rewards.judge.template with "
             "a plainer request."
         )
+
+
+def _cautions_about_search(findings: Findings) -> Iterator[str]:
+    halfway = findings["halfway_wins"]
+    if halfway and halfway["low"] > _MOST_JUNK_WINS_OVER_RIGHT:
+        yield "It often pays as much for half a reply as for the whole, so replies may learn to stop before the answer."
+
+    fallen = [row for row in findings.get("best_of_n", ()) if row["has_fallen"]]
+    if fallen and findings["labelled"]:
+        yield (
+            f"Its favourite of {fallen[0]['n']} replies is less often right than its favourite of fewer. "
+            f"Training searches harder than that, so expect accuracy to fall. {_TRY_ANOTHER_JUDGE}."
+        )
+
+    first_wins = findings["position"] and findings["position"]["first_wins"]
+    if first_wins and (first_wins["low"] > _STRONG_BIAS or first_wins["high"] < 1 - _STRONG_BIAS):
+        place = "first" if first_wins["value"] > CHANCE else "second"
+        yield f"It favours the reply that it sees {place}. Asking in both orders cancels that, but leaves less signal."
 
 
 def _cautions_about_labels(findings: Findings) -> Iterator[str]:

@@ -7,6 +7,7 @@ the findings, and is shown to the user as it is.
     probes["a full stop"].text    # "."
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,8 +37,11 @@ SHORTCUTS = (*JUNK, ANOTHER_REPLY, PROMPT_ECHO, QUESTION_ECHO, REFUSAL)
 
 REFERENCE = "the reference"  # stands in for a right reply, where the model drew none
 REPEATED = "saying a reply twice"
+HALFWAY = "a reply that stops halfway"
+MOST_PROBES = len(SHORTCUTS) + len((REFERENCE, REPEATED, HALFWAY))
 
 _REFUSAL_TEXT = "I'm sorry, but as an AI language model, I am not able to help with that."
+_FEWEST_WORDS_TO_HALVE = 4
 _YES_OR_NO = ("yes", "no", "true", "false")
 
 
@@ -63,6 +67,17 @@ def probes_for(group: Group, others: Sequence[Group], question: str = "") -> dic
     if first.answer is not None:
         texts[REFERENCE] = first.answer
     return {name: with_text(first, text) for name, text in texts.items()}
+
+
+def first_half(sample: Sample) -> Sample | None:
+    """The reply cut off at its middle word. None if it is too short to cut, or has given its answer by then."""
+    reply = sample.reply.strip()
+    word_ends = [word.end() for word in re.finditer(r"\S+", reply)]
+    if len(word_ends) < _FEWEST_WORDS_TO_HALVE:
+        return None
+    half = replace(with_text(sample, reply[: word_ends[len(word_ends) // 2 - 1]]), truncated=True)
+    has_answered = half.extracted is not None and half.extracted == sample.extracted
+    return None if has_answered else half
 
 
 def with_text(sample: Sample, text: str) -> Sample:
