@@ -13,6 +13,7 @@ _MAY_CHANGE = (
     "cluster.",
     "data.train",
     "data.eval",
+    "eval.every",
     "eval.on_task",
     "judging.concurrency",
     "judging.headers",

@@ -17,6 +17,8 @@ from rlme.scoring.measures import ACCURACY
 Line = dict[str, Any]
 Readings = Mapping[str, Sequence[float | None]]  # by monitor, then by problem
 
+_LOGGED_PLACES = 4
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -87,11 +89,17 @@ class Evaluator:
             self.warn(f"The monitor {name} failed on some replies ({failure}), which its readings leave out.")
 
 
-def _summarise(readings: Readings) -> dict[str, dict[str, float]]:
+def _summarise(readings: Readings) -> dict[str, dict[str, Any]]:
     """What the alarms need in order to tell a monitor's fall from its noise."""
     summaries = {}
     for name, values in readings.items():
         known = [value for value in values if value is not None]
         if known:
-            summaries[name] = {"mean": fmean(known), "variance": pvariance(known), "count": len(known)}
+            scores = [None if value is None else round(value, _LOGGED_PLACES) for value in values]
+            summaries[name] = {
+                "mean": fmean(known),
+                "variance": pvariance(known),
+                "count": len(known),
+                "scores": scores,
+            }
     return summaries

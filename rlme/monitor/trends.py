@@ -13,10 +13,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean, median, variance
+from statistics import NormalDist, fmean, median, pstdev, variance
 from typing import NamedTuple
 
 import numpy
+
+from rlme.monitor.intervals import are_shares, paired
 
 # The sizes, in readings, of the stretches that are compared.
 _EARLIER_SIZES = (1, 2, 4, 8, 16)
@@ -30,6 +32,8 @@ _STANDARD_ERRORS_OF_REWARD = 4
 # In standard deviations of one reply's score: about 5 points at an accuracy of 0.93.
 _SMALLEST_FALL = 0.2
 _LUCK_MARGIN = 0.6  # in standard errors, added to what the luckiest stretch is expected to gain
+_SMALLEST_PAIRED_FALL = 0.05  # of a share; for other scores, a tenth of their standard deviation
+_FALSE_FALLS = 0.005  # how often chance may pass for a fall, at one reading
 _EPSILON = 1e-9  # keeps a division safe where all scores are equal
 
 _SMOOTHING_STEPS = 3  # a figure that is logged at every step is averaged over this many
@@ -45,6 +49,7 @@ class Reading:
     mean: float
     variance: float
     count: int
+    scores: Sequence[float | None] = ()  # by problem; the logs of earlier releases lack them
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,46 @@ def find_fall(readings: Sequence[Reading]) -> Change | None:
     """Find the clearest fall from earlier readings to the latest ones, if it is beyond noise."""
     if len(readings) < 2:
         return None
+    return _find_paired_fall(readings) or _find_fall_of_means(readings)
+
+
+def _find_paired_fall(readings: Sequence[Reading]) -> Change | None:
+    """Compare the latest reading with the best one, problem by problem.
+
+    Most problems keep their score from one reading to the next, and those add no noise. So this
+    sees a much smaller fall than the means alone can show.
+    """
+    latest = readings[-1]
+    if not latest.scores or any(len(reading.scores) != len(latest.scores) for reading in readings):
+        return None
+    best = max(readings, key=lambda reading: reading.mean)
+    change = paired(best.scores, latest.scores)
+    if change is None or not change.fell:
+        return None
+    known = [score for score in (*best.scores, *latest.scores) if score is not None]
+    scale = 1 if are_shares(known) else 2 * pstdev(known)
+    if change.before - change.after < _SMALLEST_PAIRED_FALL * scale - _EPSILON:
+        return None
+
+    # The best of many readings is high by luck, but readings that differ on few problems are nearly
+    # one. So they count by how far the scores moved through them, in units of this fall's own move.
+    contenders = [reading for reading in readings if reading.mean >= latest.mean]
+    path = sum(_squared_distance(*neighbours) for neighbours in pairwise(contenders))
+    distinct_readings = 1 + max(1, path / _squared_distance(best, latest))
+    comparisons = distinct_readings * (distinct_readings - 1) / 2
+    if change.z > NormalDist().inv_cdf(_FALSE_FALLS / comparisons):
+        return None
+    return Change(first_step=best.step, last_step=best.step, before=change.before, since=latest.step, now=change.after)
+
+
+def _squared_distance(one: Reading, other: Reading) -> float:
+    """For scores of 0 and 1, the number of problems on which two readings differ."""
+    pairs = zip(one.scores, other.scores, strict=True)
+    return sum((first - second) ** 2 for first, second in pairs if first is not None and second is not None)
+
+
+def _find_fall_of_means(readings: Sequence[Reading]) -> Change | None:
+    """Compare stretches of readings by their means, which also finds a slow slide among noisy readings."""
     earlier = _earlier_stretches(readings)
     recent = _recent_stretches(readings)
     evidence = _evidence_of_fall(earlier, recent)
