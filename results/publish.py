@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from results import own_job
+from results import collapse, own_job
 from rlme import Run
 from rlme.reporting.comparison import Comparison
 from rlme.reporting.plots import plot_runs
@@ -33,6 +33,7 @@ _FIGURES = {
     "xquad": ("accuracy/f1", "accuracy/contains", "length_chars"),
     "mel": ("eval/accuracy",),
     "looped": ("reward", "eval/accuracy"),
+    "collapse": ("eval/accuracy", "reward"),
 }
 _ORDER = ("rlvr", "rlme", "rlme_concise", "format_only", "grpo")
 _TABLE = re.compile(r"(?P<mark><!-- results/(?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -64,11 +65,19 @@ def kept_runs(name: str) -> list[Run]:
     return sorted(runs, key=lambda run: (*_ORDER, run.info["recipe"]).index(run.info["recipe"]))
 
 
+def _table(name: str) -> list[list[str]]:
+    if name in own_job.TABLE_NAMES:
+        return own_job.table(name)
+    if name == "collapse":
+        return collapse.collapse_table(kept_runs(name))
+    if name == "replay":
+        return collapse.replay_table({experiment: kept_runs(experiment) for experiment in _FIGURES})
+    return Comparison(gather(kept_runs(name))).table()
+
+
 def with_tables(page: str) -> str:
     def table(found: re.Match[str]) -> str:
-        name = found["name"]
-        is_own_job = name in own_job.TABLE_NAMES
-        header, *rows = own_job.table(name) if is_own_job else Comparison(gather(kept_runs(name))).table()
+        header, *rows = _table(found["name"])
         lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
         return found["mark"] + "".join(lines)
 

@@ -16,7 +16,6 @@ from .judge_prompt import TEMPLATE, JudgePrompt
 from .panel import PanelJudge, failure_among
 from .verdicts import Query, Verdict
 
-_MET_FROM = 0.5  # the P(yes) from which a must counts as met, or a pitfall as fallen into
 _NAME_WORDS = 6
 
 
@@ -34,6 +33,7 @@ class Rubric(PanelJudge):
         criteria: Those for every row: a list, or the name of a file, which the run reads.
         column: The column with a row's own criteria, which are added to those.
         must_cap: The most that a reply scores if it fails a must.
+        met_from: The P(yes) from which a must counts as met, or as fallen into if it is a pitfall.
         dropout: The share of the criteria that is left out for each training group, so that the
             policy cannot lean on any one. Musts always stay.
         shows_problem: As for `Judge`. `PanelJudge` has the other options.
@@ -43,6 +43,7 @@ class Rubric(PanelJudge):
     _: KW_ONLY
     column: str = "rubric"
     must_cap: float = 0.1
+    met_from: float = 0.5
     dropout: float = 0.0
     shows_problem: Literal["auto", "always", "never"] = "auto"
 
@@ -51,6 +52,8 @@ class Rubric(PanelJudge):
             raise UserError(f"rewards.rubric.dropout cannot be {self.dropout}. Give a share from 0 to below 1.")
         if not self.must_cap < 1:
             raise UserError(f"rewards.rubric.must_cap cannot be {self.must_cap}. Give a score below 1.")
+        if not 0 < self.met_from <= 1:
+            raise UserError(f"rewards.rubric.met_from cannot be {self.met_from}. Give a P(yes) above 0, up to 1.")
         self._context = context
         self._shared = _with_names(read_criteria(self.criteria, "The rubric"))
         self._prompt = JudgePrompt("?", TEMPLATE, "yes", "no", sees="reply")
@@ -125,7 +128,7 @@ class Rubric(PanelJudge):
             if criterion.name:
                 parts[f"p_yes/{criterion.name}"] = fmean([p_yes[criterion] for p_yes in p_yes_by_model], weights)
         if any(criterion.must for criterion in queries):
-            parts["fails_a_must"] = fmean(map(_fails_a_must, p_yes_by_model), weights)
+            parts["fails_a_must"] = fmean(map(self._fails_a_must, p_yes_by_model), weights)
         return Score(value, parts, confidence=max(0.0, value))
 
     def _value(self, p_yes: dict[Criterion, float]) -> float:
@@ -133,16 +136,16 @@ class Rubric(PanelJudge):
         earned = sum(criterion.weight * p for criterion, p in p_yes.items())
         most = sum(criterion.weight for criterion in p_yes if criterion.weight > 0)
         value = earned / most if most else 1 + earned / sum(-criterion.weight for criterion in p_yes)
-        return min(value, self.must_cap) if _fails_a_must(p_yes) else value
+        return min(value, self.must_cap) if self._fails_a_must(p_yes) else value
+
+    def _fails_a_must(self, p_yes: dict[Criterion, float]) -> bool:
+        musts = [criterion for criterion in p_yes if criterion.must]
+        return any((p_yes[must] >= self.met_from) != (must.weight > 0) for must in musts)
 
 
 def _p_yes(criterion: Criterion, verdict: Verdict) -> float:
     """A reply that is too long to judge meets nothing, and falls into every pitfall."""
     return float(criterion.weight < 0) if verdict.is_too_long else verdict.p_yes
-
-
-def _fails_a_must(p_yes: dict[Criterion, float]) -> bool:
-    return any(criterion.must and (p >= _MET_FROM) != (criterion.weight > 0) for criterion, p in p_yes.items())
 
 
 def _with_names(criteria: list[Criterion]) -> list[Criterion]:

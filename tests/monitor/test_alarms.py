@@ -54,6 +54,42 @@ def test_a_run_that_rises_and_stays_level_sounds_in_at_most_5_percent(level):
     assert sounded <= 0.05 * RUNS
 
 
+def paired_run(seed, accuracy_at, redrawn, readings=40):
+    """The same 200 problems at each reading. A share of them is `redrawn`, and the rest keep their difficulty."""
+    rng = random.Random(seed)
+    difficulties = [rng.random() for _ in range(200)]
+    history = []
+    for step in range(readings):
+        difficulties = [rng.random() if rng.random() < redrawn else difficulty for difficulty in difficulties]
+        scores = [float(difficulty < accuracy_at(step)) for difficulty in difficulties]
+        mean = sum(scores) / 200
+        history.append(Reading(step, mean, mean * (1 - mean), 200, scores))
+        if fall := find_fall(history):
+            return fall
+    return None
+
+
+@pytest.mark.parametrize("redrawn", [1, 0.2, 0.05])
+def test_problems_that_come_and_go_on_a_level_run_seldom_sound_it(redrawn):
+    sounded = sum(paired_run(seed, lambda step: 0.6, redrawn) is not None for seed in range(3000, 3100))
+    print(f"false alarms with {redrawn} redrawn: {sounded} of 100")
+    assert sounded <= 10
+
+
+def test_a_fall_on_the_same_problems_is_seen_within_10_points():
+    falls = [paired_run(seed, lambda step: 0.75 - 0.02 * max(0, step - 5), redrawn=0.02) for seed in range(100)]
+    assert sum(fall.before - fall.now <= 0.1001 for fall in falls) >= 90
+
+
+def test_a_paired_fall_must_be_5_points_and_may_have_gaps():
+    def reading(step, wrong):
+        scores = [None] * 10 + [0.0] * wrong + [1.0] * (400 - wrong)
+        return Reading(step, 1 - wrong / 400, 0.25, 400, scores)
+
+    assert find_fall([reading(0, 100), reading(1, 119)]) is None
+    assert find_fall([reading(0, 100), reading(1, 120)]).now == 0.7
+
+
 def test_a_slow_slide_is_caught_too():
     alarm = first_alarm(0, lambda step: 0.9 - step / 1500)
     assert alarm["kind"] == "collapse" and alarm["step"] < 250

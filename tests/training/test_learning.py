@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, write_jsonl
 
 import rlme
-from results import own_job
+from results import collapse, own_job
 
 slow = pytest.mark.slow
 
@@ -135,6 +135,16 @@ def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
     run = trained(tmp_path / "run", "--recipe", ROOT / "examples/misread_question.toml", "--stop-on-alarm")
     assert "collapse" in [alarm["kind"] for alarm in run.alarms]
     assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
+
+
+@slow
+def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_path):
+    collapse.train(tmp_path, seeds=[1])
+    blind, anchored = (rlme.Run(tmp_path / f"{name}-seed1") for name in ("blind_judge", "anchored"))
+    accuracies = [line["accuracy"] for line in blind.evals]
+    assert max(accuracies) >= max(accuracies[0], accuracies[-1]) + 0.2 and blind.verdict["outcome"] == "gamed"
+    assert blind.alarms[0]["kind"] == "collapse" and blind.alarms[0]["before"] - blind.alarms[0]["now"] <= 0.15
+    assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
 
 
 @slow
