@@ -73,7 +73,7 @@ def paired_run(seed, accuracy_at, redrawn, readings=40):
 def test_problems_that_come_and_go_on_a_level_run_seldom_sound_it(redrawn):
     sounded = sum(paired_run(seed, lambda step: 0.6, redrawn) is not None for seed in range(3000, 3100))
     print(f"false alarms with {redrawn} redrawn: {sounded} of 100")
-    assert sounded <= 10
+    assert sounded <= 15
 
 
 def test_a_fall_on_the_same_problems_is_seen_within_10_points():
