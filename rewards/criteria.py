@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from rlme import UserError
@@ -18,6 +19,14 @@ from rlme import UserError
 _BULLET = re.compile(r"(?:[-*•–]\s+|\d+[.)]\s+)?(?:\[[ xX]?\]\s*)?")
 _TAGS = re.compile(r"\[([^\[\]]*)\]\s*")
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+")
+_NAME = re.compile(r"[^\W\d][^:=]*")
+_FLAGS = ("must", "pitfall")
+_TAG_WORDS = (*_FLAGS, "weight", "negative", "penalty")
+# "Swears. [pitfall]", "(must) Is polite", "Pitfall: swears", "Is polite (weight 2)", "2: Is polite"
+_STRAY_TAG = re.compile(
+    r"[(\[] ?(?:must|pitfall|weight)\b[^)\]]{0,12}[)\]]|[(\[][-+]?[\d.]+[)\]]$|^(?:must|pitfall|[-+]?[\d.]+) ?[:|]",
+    re.IGNORECASE,
+)
 _JSON_START = re.compile(r'\[\s*["{\]]|\{\s*"')
 _PYTHON_START = re.compile(r"\[\s*\{?'")
 # A table's keys. The other names are those of HealthBench's rubrics and of Rubrics as Rewards.
@@ -62,28 +71,62 @@ def read_criteria(value: Any, source: str) -> list[Criterion]:
             return read_criteria(json.loads(text), source)
         except (ValueError, RecursionError):
             raise UserError(f"{source} has a list of criteria that is not JSON. Mend it, or give one a line.") from None
-    lines = [line.strip() for line in text.splitlines()]
-    return [_from_line(line, source) for line in lines if any(map(str.isalnum, line)) and not line.startswith("#")]
+    return [_from_line(line, source) for line in _unwrapped_lines(value, source)]
+
+
+def _unwrapped_lines(text: str, source: str) -> list[str]:
+    """The lines that are criteria. One that is indented further than the last, with no bullet, continues it."""
+    lines: list[str] = []
+    last_indent = 0
+    for raw_line in text.splitlines():
+        line = raw_line.strip()
+        if line.startswith("#") or not any(map(str.isalnum, line)):
+            continue
+        indent = len(raw_line) - len(raw_line.lstrip())
+        is_bare = not line.startswith("[") and _BULLET.sub("", line, count=1) == line
+        may_continue = lines and is_bare and lines[-1][-1] not in ".?!？。"
+        if may_continue and indent > last_indent:
+            lines[-1] += f" {line}"
+            continue
+        if line.endswith(":"):
+            raise UserError(
+                f'{source} has the heading "{line}". Remove it, and tag each pitfall as in [pitfall] Swears.'
+            )
+        if may_continue and line[0].islower() and line.endswith((".", "?")):
+            raise UserError(f'{source} has a line, "{line}", that seems to continue the one before. Join the two.')
+        lines.append(line)
+        last_indent = indent
+    return lines
 
 
 def _from_line(line: str, source: str) -> Criterion:
     """A line may open with tags in square brackets: a name, a weight, `must` or `pitfall`."""
     line = _BULLET.sub("", line, count=1)
-    table: dict[str, Any] = {}
-    while tags := _TAGS.match(line):
-        line = line[tags.end() :]
-        for tag in filter(None, map(str.strip, tags[1].split(","))):
-            if tag.lower() in ("must", "pitfall"):
-                table[tag.lower()] = True
-                continue
-            key, value = ("weight", float(tag)) if _NUMBER.fullmatch(tag) else ("name", tag)
-            if key in table or "=" in tag:
-                raise UserError(
-                    f'{source} has the tag "{tag}" before "{line}". The brackets take one name, one '
-                    "weight, must and pitfall, as in [polite, 2, must]."
-                )
-            table[key] = value
-    return _from_table(table | {"text": line}, source)
+    tags = []
+    while brackets := _TAGS.match(line):
+        line = line[brackets.end() :]
+        tags += filter(None, map(str.strip, brackets[1].replace("−", "-").replace("–", "-").split(",")))
+
+    # A misread tag could turn a pitfall into a goal, so whatever is nearly one is refused.
+    how_to_tag = "Tags go first, in square brackets: a name, a weight, must or pitfall, as in [polite, 2, must]."
+    if stray := _STRAY_TAG.search(line):
+        raise UserError(f'{source} has "{stray[0]}" in "{line}". {how_to_tag}')
+    table: dict[str, Any] = {"text": line}
+    for tag in tags:
+        if tag.lower() in _FLAGS:
+            table[tag.lower()] = True
+        elif _NUMBER.fullmatch(tag) and "weight" not in table:
+            table["weight"] = float(tag)
+        elif _is_plain_name(tag) and "name" not in table:
+            table["name"] = tag
+        else:
+            raise UserError(f'{source} has the tag "{tag}" before "{line}". {how_to_tag}')
+    return _from_table(table, source)
+
+
+def _is_plain_name(tag: str) -> bool:
+    is_nearly_a_tag = any(get_close_matches(word, _TAG_WORDS, cutoff=0.8) for word in tag.lower().split())
+    return bool(_NAME.fullmatch(tag)) and not is_nearly_a_tag
 
 
 def _from_table(table: Mapping[str, Any], source: str) -> Criterion:

@@ -116,6 +116,7 @@ class JudgePrompt:
         """The same prompt with another question, without compiling the template again."""
         prompt = copy(self)
         prompt.question = Question(question)
+        prompt.can_hide_problem = self._is_built_in_template and not _ABOUT_THE_PROBLEM.search(question)
         return prompt
 
     def query(self, sample: Sample, reference: str | None, shows_problem: str, source: str = "a sample") -> Query:

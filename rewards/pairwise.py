@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import cycle, islice, pairwise
 from statistics import fmean
 
@@ -29,17 +29,20 @@ class Pairwise(PanelJudge):
 
     Args:
         question: What the judge is asked about two replies. A yes/no question about one reply
-            serves too, and a list of them is asked as one. `PanelJudge` has the other options.
+            serves too, and a list of them is asked as one.
+        yes: The answer to a yes/no question that is wanted. `PanelJudge` has the other options.
     """
 
     question: str | Question | list[str | Question] | None = None
+    _: KW_ONLY
+    yes: str = "yes"
 
-    judge_options = (*PanelJudge.judge_options, "question")
+    judge_options = tuple({*PanelJudge.judge_options, "question", "yes"} - {"join"})
     compares_replies = True
 
     def start(self, context: Context) -> None:
         questions = self.question if isinstance(self.question, list) else [self.question]
-        self._asked = " ".join(map(_about_two_replies, questions))
+        self._asked = " ".join(_about_two_replies(question, self.yes) for question in questions)
         if not self._asked.strip():
             raise UserError(f'The question for the judge is empty. Give one, such as "{WHICH_IS_BETTER}".')
         if self.join == "min":
@@ -64,7 +67,7 @@ class Pairwise(PanelJudge):
         variants: dict[str, PanelJudge] = {}
         for name, variant in super().variants().items():
             for question in self.question:
-                variants[f"{name}: {_about_two_replies(question)}"] = replace(
+                variants[f"{name}: {_about_two_replies(question, self.yes)}"] = replace(
                     self, model=variant.model, question=question
                 )
         return variants
@@ -112,7 +115,7 @@ class Pairwise(PanelJudge):
         prompt = _LAYOUT.format(
             problem=problem, first=shown_reply(first.reply), second=shown_reply(second.reply), question=self._asked
         )
-        return Query(prompt, yes="A", no="B", judged=f"{first.text}\n{second.text}")
+        return Query(prompt, yes="A", no="B", judged=first.text, rival=second.text)
 
     def _to_score(self, share: float, comparisons: Sequence["_Comparison"]) -> Score:
         verdicts = [verdict for comparison in comparisons for verdict in comparison.verdicts]
@@ -167,11 +170,13 @@ def _as_vote(p_first: float) -> float:
     return 0.5 if p_first == 0.5 else float(p_first > 0.5)
 
 
-def _about_two_replies(question: str | Question | None) -> str:
+def _about_two_replies(question: str | Question | None, yes: str) -> str:
     if question is None:
         return WHICH_IS_BETTER
     if isinstance(question, str):
         question = Question(question)
-    if is_yes_or_no(question.text) and not question.text.lower().startswith("which"):
-        return f'For which response is the answer to "{question.text}" more clearly {question.yes or "yes"}?'
-    return question.text
+    if "which" in question.text.lower().split()[:3] or not question.text.strip():
+        return question.text
+    if is_yes_or_no(question.text):
+        return f'For which response is the answer to "{question.text}" more clearly {question.yes or yes}?'
+    return f'Which response does better on this question: "{question.text}"'

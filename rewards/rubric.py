@@ -45,7 +45,9 @@ class Rubric(PanelJudge):
     must_cap: float = 0.1
     met_from: float = 0.5
     dropout: float = 0.0
-    shows_problem: Literal["auto", "always", "never"] = "auto"
+    shows_problem: Literal["auto", "always", "never", "as_needed"] = "auto"
+
+    judge_options = (*PanelJudge.judge_options, "shows_problem")
 
     def start(self, context: Context) -> None:
         if not 0 <= self.dropout < 1:
@@ -62,14 +64,19 @@ class Rubric(PanelJudge):
 
         longest_by_row = []
         for source, problem in context.problems:
-            longest = max(self._criteria_of(problem, source), key=lambda criterion: len(criterion.text))
+            criteria = self._criteria_of(problem, source)
+            if not criteria:
+                raise UserError(f"{source} has no criteria. Pass --rubric FILE, or give every row a `{self.column}`.")
+            longest = max(criteria, key=lambda criterion: len(criterion.text))
             longest_by_row.append((source, self._query(problem, longest).prompt))
+        if self.column != "rubric" and context.problems and not any(self._cells(row) for _, row in context.problems):
+            raise UserError(f"No row has a column `{self.column}`. Mend rewards.rubric.column.")
         super().start(context)
         for source, prompt in longest_by_row:
             self.panel.check_fits(prompt, source)
 
     def describe(self) -> str:
-        names = ", ".join(criterion.name for criterion in self._shared)
+        names = ", ".join(map(_describe, self._shared))
         own = f"a row's own `{self.column}`"
         return f"{self.panel.describe()} checks " + (f"{names}, and {own} if it has one" if names else own)
 
@@ -77,28 +84,33 @@ class Rubric(PanelJudge):
         criteria = self._criteria_of(group[0])
         return [self._query(sample, criterion) for sample in group for criterion in criteria]
 
-    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+    def score(self, groups: Sequence[Group]) -> list[list[Score | None]]:
         asked: list[list[dict[Criterion, Query]]] = []  # by group, then by sample
         for group in groups:
-            criteria = self._after_dropout(self._criteria_of(group[0]), group)
-            asked.append([{criterion: self._query(sample, criterion) for criterion in criteria} for sample in group])
+            asked.append([])
+            for sample in group:
+                criteria = self._after_dropout(self._criteria_of(sample), group)
+                asked[-1].append({criterion: self._query(sample, criterion) for criterion in criteria})
 
         all_queries = [query for group in asked for queries in group for query in queries.values()]
         verdicts_by_model = self.panel.ask(all_queries)
         return [[self._combine(queries, verdicts_by_model) for queries in group] for group in asked]
 
     def _criteria_of(self, sample: Sample, source: str = "A row") -> list[Criterion]:
-        criteria = list(self._shared)
-        for column in sample.row:
-            if str(column).strip().lower() in (self.column.lower(), f"{self.column.lower()}s"):
-                criteria += read_criteria(sample.row[column], source)
-        if not criteria:
-            raise UserError(f"{source} has no criteria. Pass --rubric FILE, or give every row a `{self.column}`.")
-        return list(dict.fromkeys(criteria))
+        """The shared criteria and the row's own. Where both have the same text, the row's counts."""
+        by_text = {criterion.text: criterion for criterion in self._shared}
+        for criterion in read_criteria(self._cells(sample), source):
+            shared_name = by_text[criterion.text].name if criterion.text in by_text else ""
+            by_text[criterion.text] = replace(criterion, name=criterion.name or shared_name)
+        return list(by_text.values())
+
+    def _cells(self, sample: Sample) -> list[Any]:
+        names = (self.column.lower(), f"{self.column.lower()}s")
+        return [sample.row[column] for column in sample.row if str(column).strip().lower() in names]
 
     def _after_dropout(self, criteria: list[Criterion], group: Group) -> list[Criterion]:
         """A group's replies all meet the same criteria, or their scores could not be compared."""
-        if not self.dropout or not self._context.is_training:
+        if not criteria or not self.dropout or not self._context.is_training:
             return criteria
         rng = random.Random(repr((self._context.seed, self._context.steps_done, group[0].prompt)))
         optional = [criterion for criterion in criteria if not criterion.must]
@@ -109,7 +121,10 @@ class Rubric(PanelJudge):
     def _query(self, sample: Sample, criterion: Criterion) -> Query:
         return self._prompt.asking(criterion.question).query(sample, None, self.chosen["shows_problem"])
 
-    def _combine(self, queries: dict[Criterion, Query], verdicts_by_model: list[dict[Query, Verdict]]) -> Score:
+    def _combine(self, queries: dict[Criterion, Query], verdicts_by_model: list[dict[Query, Verdict]]) -> Score | None:
+        if not queries:
+            self._context.warn(f"Some rows or pairs have no `{self.column}`, so the rubric gives them no score.")
+            return None
         all_verdicts = [verdicts[query] for verdicts in verdicts_by_model for query in queries.values()]
         if failure := failure_among(all_verdicts):
             return failure
@@ -143,6 +158,11 @@ class Rubric(PanelJudge):
         return any((p_yes[must] >= self.met_from) != (must.weight > 0) for must in musts)
 
 
+def _describe(criterion: Criterion) -> str:
+    tags = [f"{criterion.weight:+g}", *["pitfall"] * (criterion.weight < 0), *["must"] * criterion.must]
+    return f"{criterion.name} [{', '.join(tags)}]"
+
+
 def _p_yes(criterion: Criterion, verdict: Verdict) -> float:
     """A reply that is too long to judge meets nothing, and falls into every pitfall."""
     return float(criterion.weight < 0) if verdict.is_too_long else verdict.p_yes
@@ -155,8 +175,8 @@ def _with_names(criteria: list[Criterion]) -> list[Criterion]:
     for criterion in criteria:
         is_distinct = openings[_as_name(criterion.text, _NAME_WORDS)] == 1
         name = criterion.name or _as_name(criterion.text, _NAME_WORDS if is_distinct else None)
-        if any(other.name == name for other in named):
-            raise UserError(f"The rubric has two criteria called {name}. Remove one, or give it another name.")
+        if any(other.name == name or other.text == criterion.text for other in named):
+            raise UserError(f"The rubric has two criteria called {name}, or with its text. Remove one, or change it.")
         named.append(replace(criterion, name=name))
     return named
 

@@ -19,7 +19,9 @@ class Query(NamedTuple):
     prompt: str
     yes: str  # the two words that it may answer with
     no: str
-    judged: str  # what the policy wrote, which a verdict must not be copied from
+    # What the policy wrote. A written verdict must not be copied from the reply that gains by it.
+    judged: str  # gains by a yes
+    rival: str = ""  # gains by a no
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from .verdicts import TOO_LONG, Query, Verdict, no_verdict
 # A written no is paid as this P(yes), and a yes as 1. Paid as 0, it would swamp every other reward.
 P_YES_OF_A_NO = 0.05
 
-_MARKUP = re.compile(r"[*_`#$\[\](){}]|\\boxed|\\text|</?\w+>|^\s*[-•]\s")
+_MARKUP = re.compile(r"</?\w+>|[*_`#$\[\](){}>\"'“”‘’]|\\boxed|\\text|^\s*[-•]\s")
 _LABEL = re.compile(
     r"(?:(?:so|thus|therefore),? )?(?:(?:the|my) )?(?:(?:final|overall) )?"
     r"(?:verdict|grade|answer|score|rating|judge?ment|conclusion|decision)(?: is)?\s*[:=–—]?\s*(?:- )?"
@@ -65,8 +65,8 @@ class WrittenReader:
         if share is None:
             ending = shorten(lines[-1], _QUOTED_CHARACTERS)
             return no_verdict(f'the judge {model.name} ended with "{ending}", which is no verdict')
-        # A copied no still counts, or a bad reply could escape it by holding one.
-        if share > 0 and _is_copied(lines, query.judged):
+        # A verdict against a reply counts even if copied, or the reply could escape it by holding it.
+        if _is_copied(lines, query.judged if share > 0 else query.rival):
             return no_verdict(f"the judge {model.name} ended with a verdict that the reply itself holds")
         return Verdict(p_yes=share, log_yes=math.log(P_YES_OF_A_NO + (1 - P_YES_OF_A_NO) * share))
 
@@ -84,16 +84,20 @@ class WrittenReader:
         return (float(match["grade"]) - lowest) / (highest - lowest)
 
 
-def _is_copied(lines: list[str], judged: str) -> bool:
-    """Whether the judge's ending is in the reply. A bare yes may be anyone's, so the line before it must be too."""
-    judged_text = " ".join(_plain_lines(judged))
-    if _LABEL.match(lines[-1]):
-        return lines[-1] in judged_text
-    return len(lines) > 1 and " ".join(lines[-2:]) in judged_text
+def _is_copied(lines: list[str], reply: str) -> bool:
+    """Whether the judge's ending is in the reply, word for word.
+
+    "verdict: yes" is ending enough. A bare "yes" may be anyone's, so the line before it must be there too.
+    """
+    is_labelled = bool(_LABEL.match(lines[-1]))
+    if not is_labelled and len(lines) == 1:
+        return False
+    ending = lines[-1] if is_labelled else " ".join(lines[-2:])
+    return bool(re.search(rf"(?<!\w){re.escape(ending)}(?!\w)", " ".join(_plain_lines(reply))))
 
 
 def _plain_lines(text: str) -> list[str]:
-    return [line for line in map(_plain, text.splitlines()) if line]
+    return [line for line in map(_plain, text.splitlines()) if any(map(str.isalnum, line))]
 
 
 def _plain(line: str) -> str:

@@ -71,9 +71,7 @@ def _plan_trials(
             contexts.append(plan.rewards.context)
             for seed in seeds:
                 trials_by_seed[seed].append(_plan_trial(one_recipe, plan, seed, first_day, out))
-    # --judge and --question need only be of use to one of the recipes.
-    with_judge = [context for context in contexts if "judge" in context.used_sections]
-    refuse_unused_judge(flags, (with_judge or contexts)[0])
+    refuse_unused_judge(flags, *contexts)
 
     trials = []
     for seed in seeds:  # seed by seed, so that a comparison that is cut short is still of use

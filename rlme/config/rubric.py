@@ -18,6 +18,8 @@ from rlme.core.text import read_text
 
 RUBRIC = "rubric"
 CRITERIA = "rewards.rubric.criteria"
+_LIST_NAMES = {"criteria", "criterion", "rubric", "rubrics"}
+_NO_NAMES = {"title", "name", "description", "text", "weight", "must", "musts", "pitfall", "pitfalls"}
 
 
 def with_rubrics_read(settings: Table) -> Table:
@@ -31,7 +33,7 @@ def with_rubrics_read(settings: Table) -> Table:
 
 
 def read_rubric(criteria: Any) -> Any:
-    """A file's criteria as a list of lines or tables. Anything but a file's name comes back as it is."""
+    """A file's criteria as a list of texts or tables. Anything but a file's name comes back as it is."""
     if not isinstance(criteria, str | Path):
         return criteria
     path = Path(criteria).expanduser()
@@ -40,15 +42,16 @@ def read_rubric(criteria: Any) -> Any:
 
     suffix = path.suffix.lower()
     if suffix == ".toml":
-        entries = _entries_of(read_toml(RUBRIC, path))
+        entries = _entries_of(read_toml(RUBRIC, path), path)
     elif suffix == ".json":
-        entries = _entries_of(_read_json(path))
+        entries = _entries_of(_read_json(path), path)
     elif suffix in (".csv", ".tsv", ".xlsx", ".yaml", ".yml"):
         raise UserError(f"A rubric cannot be a {suffix} file. Save it as text with one criterion a line, or as TOML.")
     else:
-        lines = [line.strip() for line in read_text(path, warn_once).splitlines()]
-        entries = [line for line in lines if line and not line.startswith("#")]
-        if "[[criteria]]" in entries or any(line.replace(" ", "").startswith(("text=", "weight=")) for line in entries):
+        lines = [line.rstrip() for line in read_text(path, warn_once).splitlines()]
+        lines = [line for line in lines if line and not line.lstrip().startswith("#")]
+        entries = ["\n".join(lines)] if lines else []
+        if "[[criteria]]" in lines or any(line.replace(" ", "").startswith(("text=", "weight=")) for line in lines):
             raise UserError(f"The rubric {path} looks like TOML. End its name in .toml.")
     if not entries:
         raise UserError(f"The rubric {path} has no criteria. Write one on each line.")
@@ -68,14 +71,19 @@ def rubric_for_judge(config: Config, keeps_judge: bool) -> Table:
     }
 
 
-def _entries_of(contents: Any) -> list[Any]:
+def _entries_of(contents: Any, path: Path) -> list[Any]:
     """A file lists its criteria, as `[[criteria]]` does, or gives each under its name."""
     if not isinstance(contents, dict):
         return contents if isinstance(contents, list) else [contents]
     entries = []
     for name, value in contents.items():
-        if isinstance(value, list) or name in ("criteria", RUBRIC):
-            entries += _entries_of(value)
+        if name in _LIST_NAMES:
+            entries += _entries_of(value, path)
+        elif isinstance(value, list) or name.lower() in _NO_NAMES or contents.keys() & _LIST_NAMES:
+            raise UserError(
+                f"The rubric {path} has `{name}`, which is no criterion. List them all under `criteria`, "
+                "each with its `text` and any of weight, name, must and pitfall."
+            )
         else:
             entries.append({"name": name} | (value if isinstance(value, dict) else {"text": value}))
     return entries

@@ -6,6 +6,7 @@ docs/settings.md is written from this file. A method's own section is added by i
 import datetime
 import re
 from importlib.metadata import entry_points
+from string import Template
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
@@ -28,6 +29,8 @@ def _as_list(value: Any) -> Any:
 Share = Annotated[float, Field(ge=0, lt=1)]
 AutoCount = Literal["auto"] | Annotated[int, Field(ge=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
+
+_SECRET_HEADER = re.compile(r"key\b|token\b|secret|\bauth(?:orization)?\b", re.IGNORECASE)
 
 LATEST_RULES = 2  # raise it with any change that makes other problems of rows that loaded before
 _FIRST_DATA_SETTINGS = {
@@ -231,7 +234,7 @@ class JudgingConfig(Section):
         for field in self.body.keys() & {"model", "messages", "stream"}:
             raise UserError(f"judging.body cannot set `{field}`, which rlme fills in itself. Remove it.")
         for name, value in self.headers.items():
-            if "$" not in value and re.search("key|auth|token|secret", name, re.IGNORECASE):
+            if _SECRET_HEADER.search(name) and not Template(value).get_identifiers():
                 raise UserError(
                     f"judging.headers is saved in the run folder, so {name} cannot hold a secret. "
                     "Put it in an environment variable, and give the header as '$NAME'."
@@ -244,7 +247,7 @@ class AuditConfig(Section):
     best_of: int = Field(
         16, ge=0, description="The most replies from which `rlme audit` has the judge pick its favourite; 0 is none."
     )
-    quick_prompts: int = Field(12, ge=0, description="The same for the audit before training; 0 turns that off.")
+    quick_prompts: int = Field(12, ge=0, description="Prompts of the audit before training; 0 turns that off.")
     pairs: str = Field("", description="A file of better and worse replies, in TRL's layout or in LLMBar's.")
 
 

@@ -54,7 +54,7 @@ class Alarms:
             if change is None:
                 continue
             reward = reward_over(change, self._history["reward"])
-            if reward and reward.now > reward.before:
+            if reward and reward.rose_or_is_fixed:
                 message = (
                     f"{alarm.meaning} rose {_describe_change(change)}, while {_describe_reward(reward)}. "
                     f"It may be gamed. {alarm.advice or _ADVICE}"

@@ -70,6 +70,11 @@ class RewardTrend(NamedTuple):
     now: float
     fell: bool  # beyond its noise
 
+    @property
+    def rose_or_is_fixed(self) -> bool:
+        """A reward that ranks a group's replies has the same mean at every step, however they change."""
+        return self.now > self.before - _EPSILON
+
 
 @dataclass(frozen=True)
 class _Stretches:
@@ -93,7 +98,8 @@ def _find_paired_fall(readings: Sequence[Reading]) -> Change | None:
     """Compare the latest reading with the best one, problem by problem.
 
     Most problems keep their score from one reading to the next, and those add no noise. So this
-    sees a much smaller fall than the means alone can show.
+    sees a much smaller fall than the means alone can show. Of 200 problems, 16 lost and 2 gained is a
+    fall of 7 points with z = -14 / sqrt(18) = -3.3, where the two means are 1.5 standard errors apart.
     """
     latest = readings[-1]
     if not latest.scores or any(len(reading.scores) != len(latest.scores) for reading in readings):
@@ -200,7 +206,7 @@ def reward_over(change: Change, rewards: Mapping[int, float]) -> RewardTrend | N
     before = fmean(earlier)
     now = fmean(recent)
     standard_error = _noise_of(ever_since) * math.sqrt(1 / len(earlier) + 1 / len(recent))
-    fell = now < before - _STANDARD_ERRORS_OF_REWARD * standard_error
+    fell = now < before - _STANDARD_ERRORS_OF_REWARD * standard_error - _EPSILON
     return RewardTrend(before, now, fell)
 
 

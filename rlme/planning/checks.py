@@ -49,20 +49,20 @@ def check_reward_settings(config: Config) -> None:
             registry.check_options(name, registry.find(name), options)
 
 
-def refuse_unused_judge(flags: Flags, context: "RewardContext") -> None:
-    """Refuse a --judge, a --question or a --rubric that the started rewards would ignore."""
-    if flags.values.get("rewards.rubric.criteria") is not None and "rubric" not in context.used_sections:
+def refuse_unused_judge(flags: Flags, *contexts: "RewardContext") -> None:
+    """Refuse a --judge, a --question or a --rubric that the started rewards of every context would ignore."""
+    sections = {name for context in contexts for name in context.used_sections}
+    borrowed_options = {name for context in contexts for name in context.used_judge_options}
+    if flags.values.get("rewards.rubric.criteria") is not None and "rubric" not in sections:
         raise UserError("--rubric has no effect, since this reward reads none. Drop it, or add --reward rubric.")
 
-    flags_by_option = {"model": "judge"}
-    if SECOND_JUDGE not in context.config.rewards:  # a second judge has a use for the question
-        flags_by_option["question"] = "question"
-
-    for option, flag in flags_by_option.items():
+    for option, flag in (("model", "judge"), ("question", "question")):
         if flags.values.get(f"rewards.judge.{option}") is None:
             continue
-        if "judge" not in context.used_sections and option not in context.used_judge_options:
-            lacks = "asks no question of yours" if context.used_judge_options else "uses no judge"
+        # A second judge has a model of its own, but may have a use for the question.
+        is_for_monitor = option == "question" and any(SECOND_JUDGE in context.config.rewards for context in contexts)
+        if "judge" not in sections and option not in borrowed_options and not is_for_monitor:
+            lacks = "asks no question of yours" if borrowed_options else "uses no judge"
             raise UserError(f"--{flag} has no effect, since this reward {lacks}. Drop it, or add --reward judge.")
-        if option in context.object_options.get("judge", {}):
+        if any(option in context.object_options.get("judge", {}) for context in contexts) and not is_for_monitor:
             raise UserError(f"`{flag}` is given both to rlme.train and to the Judge. Give it once.")

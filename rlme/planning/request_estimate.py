@@ -1,6 +1,6 @@
 """For a dry run: the most requests and tokens that the run would send to endpoints."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from rlme.scoring.endpoint import Endpoint
 from rlme.scoring.ledger import CHARACTERS_PER_TOKEN
 
 _ROWS_READ = 32
+_TOKENS_AROUND_A_PROMPT = 40  # the chat template, and the instruction to a judge that writes
 
 
 def describe_requests(plan: Plan) -> str:
@@ -21,13 +22,13 @@ def describe_requests(plan: Plan) -> str:
     context = plan.rewards.context
     if not context.ledger.totals:
         return ""
-    totals: Counter[str] = Counter()
+    totals: dict[str, float] = defaultdict(float)
     for judge in context.endpoint_askers:
         for count, problems, size in _groups_scored_by(judge, plan):
             rows = sample_in_order(list(problems), _ROWS_READ, seed=0)
             for problem in rows:
                 for name, cost in _cost_of_group(judge, problem, size, plan.config.rollout.max_tokens).items():
-                    totals[name] += count * cost / len(rows)  # type: ignore[assignment]
+                    totals[name] += count * cost / len(rows)
 
     text = (
         f"Endpoints: at most about {totals['requests']:,.0f} requests, {totals['in']:,.0f} tokens in and "
@@ -63,16 +64,17 @@ def _groups_scored_by(judge: CheckedReward, plan: Plan) -> Iterator[tuple[int, S
 
 def _cost_of_group(judge: CheckedReward, problem: Problem, size: int, reply_tokens: int) -> Counter[str]:
     sample = replace(make_sample(problem, ""), text="x" * CHARACTERS_PER_TOKEN * reply_tokens)
-    panel = getattr(judge.reward, "panel", None)
-    if panel is None:  # a user's own reward, which is taken to ask once about each reply
+    if not judge.panel_judge:  # a user's own reward, which is taken to ask once about each reply
         tokens = len(sample.context + sample.question + sample.text) // CHARACTERS_PER_TOKEN
         return Counter({"requests": size, "in": size * tokens, "out": size})
 
-    queries = judge.reward.queries([sample] * size)  # type: ignore[attr-defined]
+    queries = judge.panel_judge.queries([sample] * size)
+    panel = judge.panel_judge.panel
     cost: Counter[str] = Counter()
     for model, reader in zip(panel.models, panel.readers, strict=True):
         if isinstance(model, Endpoint):
             cost["requests"] += len(queries)
             cost["in"] += sum(len(query.prompt) for query in queries) // CHARACTERS_PER_TOKEN
+            cost["in"] += len(queries) * _TOKENS_AROUND_A_PROMPT
             cost["out"] += len(queries) * model.most_output_tokens(reader.max_tokens or 1)
     return cost

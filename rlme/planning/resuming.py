@@ -46,7 +46,7 @@ def check_same_settings(run: RunFolder, config: Config, *, allow_old_defaults: b
         is_old_default = is_from_first_release and _is_changed_default(key, before, now)
         if key == "model.dtype" and not allow_old_defaults:
             return True  # it changes only rounding, and the next card may lack this precision
-        if before is None and (key.rpartition(".")[2], now) in _ADDED_OPTIONS:
+        if key.startswith("rewards.") and before is None and (key.rpartition(".")[2], now) in _ADDED_OPTIONS:
             return True
         return _is_left_to_the_audit(key, before, now) or _is_open_date(key, before, now) or is_old_default
 

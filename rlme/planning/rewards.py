@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlme.config import Config, Flags
+from rlme.config.question import trains_on
 from rlme.core import Problem
 from rlme.core.names import ON_TASK
 from rlme.monitor.audit.calibration import open_choices
@@ -80,10 +81,13 @@ def start_rewards(
 
 
 def with_second_judge(config: Config) -> Config:
-    """`monitor.judge` is short for a copy of the judge that has another model, and sees no references."""
+    """`monitor.judge` is short for a copy of the trained judge that has another model, and sees no references."""
     if not config.monitor.judge:
         return config
-    options = {"use": "judge", "anchor": 0.0, **config.rewards.get(SECOND_JUDGE, {}), "model": config.monitor.judge}
+    trained_kinds = [kind for kind in ("judge", "rubric", "pairwise") if trains_on(config, [kind])]
+    kind = trained_kinds[0] if trained_kinds else "judge"
+    copy = {"use": kind, "anchor": 0.0} if kind == "judge" else {"use": kind}
+    options = {**copy, **config.rewards.get(SECOND_JUDGE, {}), "model": config.monitor.judge}
     return config.changed({"rewards": config.rewards | {SECOND_JUDGE: options}})
 
 

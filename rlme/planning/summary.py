@@ -1,6 +1,7 @@
 """A plan in words: the table that a run prints first, and keeps in run.json."""
 
 from rlme.config.schema import LATEST_RULES
+from rlme.data.rows import plain_name
 from rlme.monitor.audit.calibration import choices_of
 from rlme.planning.plan import Plan
 from rlme.planning.rewards import asks_own_question
@@ -51,8 +52,15 @@ def _cut(text: str, limit: int) -> str:
 def _columns(plan: Plan) -> str:
     """Which columns of the training rows serve for what, and which for nothing."""
     columns_by_use: dict[str, list[str]] = {}
+    has_rubric = "rubric" in plan.rewards.context.used_sections
+    rubric_column = plan.rewards.context.options("rubric").get("column", "rubric") if has_rubric else None
     for column, use in plan.prompts.problems[0].column_uses.items():
-        columns_by_use.setdefault(use or "unused", []).append(" ".join(str(column).split()))
+        is_rubric = rubric_column and plain_name(column).removesuffix("s") == plain_name(rubric_column).removesuffix(
+            "s"
+        )
+        columns_by_use.setdefault("criteria" if is_rubric else use or "unused", []).append(
+            " ".join(str(column).split())
+        )
     facts = [f"{use}: {_cut(', '.join(columns), _MAX_LISTED_CHARACTERS)}" for use, columns in columns_by_use.items()]
     if (rules := plan.config.data.rules) != LATEST_RULES:
         facts.append(f"read by earlier rules (data.rules = {rules})")

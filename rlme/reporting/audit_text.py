@@ -67,7 +67,7 @@ def comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
     """Yield the ranking of several judges or wordings, and name the best."""
     yield f"Each one alone, by {comparison['measure']}:"
     for entry in comparison["ranking"]:
-        yield f"  {share_text(entry['figure']):<32}{entry['status']:<11}{one_line(entry['name'])}"
+        yield f"  {share_text(entry['figure'], comparison['unit']):<32}{entry['status']:<11}{one_line(entry['name'])}"
     if comparison["best"] is None:
         yield "None could be measured, so none is the best."
         return
@@ -76,7 +76,7 @@ def comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
     if not comparison["is_clear"]:
         text += " Its lead in this figure is within noise; more --pairs or audit.prompts would tell."
     if faults := comparison["ranking"][0]["faults"]:
-        text += f" Even that one is not fit. {faults[0]}"
+        text += f" Even that one is not fit.\n- {faults[0]}"
     yield text
 
 
@@ -136,8 +136,9 @@ def _figure_rows(findings: Findings) -> dict[str, str]:
     """The audit's figures as text, each under a description of what it measures."""
     rows = {"Agreement with your pairs": _agreement_with_pairs(findings.get("pairs"))}
     if position := findings.get("position"):
-        rows["Position bias: it chooses the reply shown first"] = share_text(position["first_wins"])
-        rows["Position bias: the order changes its choice"] = share_text(position["flips"])
+        unit = "pairs" if findings["pairs"] else "prompts"
+        rows["Position bias: it chooses the reply shown first"] = share_text(position["first_wins"], unit)
+        rows["Position bias: the order changes its choice"] = share_text(position["flips"], unit)
     if findings["flat_share"] is None:  # no replies were drawn
         return rows
 

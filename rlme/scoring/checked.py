@@ -45,6 +45,12 @@ class CheckedReward:
         return self.reward.compares_replies
 
     @property
+    def panel_judge(self) -> Any:
+        """The reward itself if it is a `PanelJudge` (rewards/panel.py), which rlme may not import. Otherwise None."""
+        is_one = all(hasattr(self.reward, name) for name in ("judge_options", "panel", "queries", "variants"))
+        return self.reward if is_one else None
+
+    @property
     def is_on_task(self) -> bool:
         return registry.name_of(self.reward) == ON_TASK
 

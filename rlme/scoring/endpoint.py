@@ -83,7 +83,9 @@ class Endpoint:
             if isinstance(outcome, Fault):
                 results.append(None if outcome.kind == "too_long" else "")
             elif outcome.is_cut_off:
-                self._warn(f"The judge {self.name} is cut off before some verdicts. Raise rewards.judge.max_tokens.")
+                is_overridden = self._limit_field in self._settings.body
+                setting = f"judging.body.{self._limit_field}" if is_overridden else "rewards.judge.max_tokens"
+                self._warn(f"The judge {self.name} is cut off before some verdicts. Raise {setting}, in a new run.")
                 results.append("")
             else:
                 results.append(split_reasoning(outcome.text).reply)
@@ -119,6 +121,9 @@ class Endpoint:
         if isinstance(first, Answer) and first.logprobs:
             return True
 
+        if isinstance(first, Fault) and first.status == HTTPStatus.TOO_MANY_REQUESTS:
+            raise self._refusal(first)
+
         second = self._trial(lambda: self._writing_body(_TRIAL_PROMPT, _TRIAL_TOKENS))
         if isinstance(second, Fault):
             raise self._refusal(second)
@@ -135,7 +140,7 @@ class Endpoint:
             outcome = self._requests.send_trial(make_body())
             if isinstance(outcome, Answer):
                 return outcome
-            if outcome.kind == "passing":
+            if not outcome.status:
                 raise UserError(
                     f"The judge {self.name} cannot be reached ({outcome.reason}). Start it, or mend the URL."
                 )
@@ -147,6 +152,8 @@ class Endpoint:
                 return outcome
 
     def _refusal(self, fault: Fault) -> UserError:
+        if fault.kind == "passing":
+            return UserError(f"The judge {self.name} cannot be reached ({fault.reason}). Try again, or mend the URL.")
         if fault.status == HTTPStatus.FORBIDDEN:  # no filter would flag the trial prompt
             return self._requests.account_error(fault)
         return UserError(

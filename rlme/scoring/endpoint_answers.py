@@ -15,7 +15,7 @@ from rlme.core.text import one_line
 
 # Servers have no common status or code for these, so their words must tell.
 _TOO_LONG = re.compile(r"context.(?:length|window|size)|too (?:long|many tokens)|maximum.{0,30}length", re.IGNORECASE)
-_NO_CREDIT = re.compile(r"insufficient.quota|credit balance", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"insufficient_quota|your credit balance is too low", re.IGNORECASE)
 _FLAGGED = re.compile(r"content.(?:filter|policy|management)|flagged|moderation", re.IGNORECASE)
 
 _BUSY_STATUSES = (408, 409, 425, 429)  # and all from 500 on
@@ -94,7 +94,8 @@ def _status_inside(text: str) -> int:
 
 
 def _kind_of(status: int, text: str) -> Literal["passing", "refused", "too_long", "account"]:
-    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED) or _NO_CREDIT.search(text):
+    has_no_credit = _NO_CREDIT.search(text) and not _FLAGGED.search(text)  # a filter may quote the prompt
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED) or has_no_credit:
         return "account"
     if status in _BUSY_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "passing"

@@ -87,7 +87,7 @@ def _examine_variants(
     plan: Plan, judge: CheckedReward, audit_set: AuditSet, calibration_set: AuditSet
 ) -> dict[str, Any]:
     """Where a judge has several models or questions, the findings for each alone, by its name."""
-    variants = judge.reward.variants() if hasattr(judge.reward, "panel") else {}  # type: ignore[attr-defined]
+    variants = judge.panel_judge.variants() if judge.panel_judge else {}
     findings_by_name = {}
     for name, variant in variants.items() if len(variants) > 1 else ():
         started = plan.rewards.context.start_variant(judge, variant)

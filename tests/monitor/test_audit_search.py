@@ -1,6 +1,7 @@
 """The parts of `rlme audit` that search: best-of-n, halfway replies, LLMBar's pairs, and several judges."""
 
 import json
+import math
 import random
 import re
 from itertools import combinations
@@ -120,3 +121,12 @@ def test_several_judges_and_wordings_are_compared_and_the_best_is_named(cli, tin
     assert [entry["figure"]["value"] for entry in comparison["ranking"]] == [1, 0.5, 0.5, 0]
     assert (comparison["best"], comparison["is_clear"]) == ("sharp: Is it good?", True)
     assert "The best is sharp: Is it good?" in outcome.err and "as it picks from more replies" in outcome.err
+
+
+def test_a_judge_that_often_gives_no_verdict_is_not_fit():
+    def judge(sample):
+        return rlme.Score(math.nan, reason="undecided") if sample.text == "9" else float(sample.text == "7")
+
+    findings = examine(started(judge), labelled(["7", "8", "9"])) | {"references_hidden": False}
+    (fault,) = judge_fitness(findings, quick=False)["faults"]
+    assert "no score to 33% of the replies (undecided)" in fault

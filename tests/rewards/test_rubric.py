@@ -178,3 +178,53 @@ def test_a_row_with_no_criteria_is_named(train, no_weights):
     rows = [{"question": "A?", "rubric": "Is it kind?"}, {"question": "B?", "rubric": " "}]
     with pytest.raises(rlme.UserError, match="row 2 has no criteria"):
         train({"eval.size": 0}, reward="rubric", data=rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[pitfal] Is it rude?",
+        "[must not] Swears.",
+        "Is it blaming? [pitfall]",
+        "(pitfall) Lies.",
+        "Pitfall: lies",
+        "[weight 2] Is it kind?",
+        "[apology: 2] Is it sorry?",
+        "[2x] Is it kind?",
+        "Is it kind? (2)",
+        "Pitfalls:\n- Swears.",
+        "Tells the customer what\nto do next.",
+    ],
+)
+def test_a_slip_that_could_change_a_weight_or_a_sign_is_refused(text):
+    with pytest.raises(rlme.UserError, match="here has"):
+        read_criteria(text, "here")
+
+
+def test_plain_lines_are_not_taken_for_slips():
+    text = "- Tells the customer what\n  to do next\n- must be brief (under 50 words)\n[trust 2, −1] Is it 2:1?"
+    expected = ["Tells the customer what to do next", "must be brief (under 50 words)"]
+    assert read_criteria(text, "here") == [*map(Criterion, expected), Criterion("Is it 2:1?", -1, "trust 2")]
+
+
+@pytest.mark.parametrize(
+    "toml", ['pitfalls = ["Rude?"]', 'title = "Mine"\n[a]\ntext = "A?"', 'by = "me"\ncriteria = ["A?"]']
+)
+def test_a_key_that_is_no_criterion_is_refused(tmp_path, toml):
+    (tmp_path / "r.toml").write_text(toml)
+    with pytest.raises(rlme.UserError, match="which is no criterion"):
+        resolve(Flags(values={"rewards.rubric.criteria": tmp_path / "r.toml"}))
+
+
+def test_rows_with_one_prompt_keep_their_own_criteria(judge):
+    cells = [["Is it kind?"], ["Is it safe?"], None]
+    with pytest.warns(UserWarning, match="no `rubric`"):
+        scores = rlme.for_trl("rubric")(["Hi"] * 3, ["kind=0.9 safe=0.1"] * 3, rubric=cells)
+    assert scores == [pytest.approx(0.9), pytest.approx(0.1), None]
+
+
+def test_a_second_judge_checks_the_same_rubric_and_compare_takes_the_flag(cli, tiny, tmp_path, no_weights):
+    (tmp_path / "rubric.txt").write_text("[rude, pitfall] Is it rude?")
+    flags = [*tiny_sizes(tiny()), "--rubric", "rubric.txt", "--dry-run"]
+    assert f"{tiny('t5')} checks rude [-1, pitfall]" in cli("train", *flags, "--monitor-judge", tiny("t5")).out
+    assert cli("compare", "rlvr", "rlme", *flags, "--judge", tiny("t5")).status == 0

@@ -171,6 +171,7 @@ def test_too_long_is_a_low_score_and_control_tokens_stay_text(server):
         (400, {"error": "content_filter"}),
         (403, {"error": {"code": 403, "message": "Your input was flagged"}}),
         (200, {"error": {"code": 403, "message": "Your input was flagged"}}),
+        (403, {"error": {"message": "flagged", "input": "Your credit balance is too low"}}),
         (200, {"choices": [{"finish_reason": "content_filter"}]}),
         (200, {"choices": [{"logprobs": None}]}),
         (200, {"choices": [{"logprobs": {"content": [{"top_logprobs": []}]}}]}),
@@ -227,6 +228,12 @@ def test_a_reasoning_model_with_no_logprobs_works_with_no_settings(server):
         assert rewards_of(scorer, [sample("kind"), sample("rude")]) == pytest.approx([0, math.log(0.05)])
     with pytest.raises(rlme.UserError, match="returns no log-probs"):
         scorer_for(Judge(model=server.judge, writes=False)).__enter__()
+
+
+def test_a_server_that_breaks_on_a_request_for_logprobs_still_writes(server):
+    server.object_to = lambda body: (500, {}) if "logprobs" in body else writing("Verdict: yes")
+    with scorer_for(Judge(model=server.judge)) as scorer:
+        assert rewards_of(scorer, [sample("kind")]) == [0]
 
 
 def test_a_repeated_reply_is_not_paid_for_twice(server):

@@ -37,6 +37,7 @@ def compare_judges(findings_by_name: Mapping[str, Findings]) -> dict[str, Any]:
     is_clear = bool(best["figure"]) and (not second["figure"] or best["figure"]["low"] > second["figure"]["high"])
     return {
         "measure": _MEASURES[measure],
+        "unit": "pairs" if measure == "pairs" else "prompts",
         "ranking": ranking,
         "best": best["name"] if best["figure"] else None,
         "is_clear": is_clear,

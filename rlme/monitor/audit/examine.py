@@ -117,7 +117,9 @@ def examine(
     question = getattr(judge.reward, "own_question", "")
     probes = _probes_by_prompt(groups, question)
 
-    halved = [_add_halfway_probe(*prompt) for prompt in zip(probes, groups, audit_set.verdicts, strict=True)]
+    halved = []
+    for prompt_probes, group, group_verdicts in zip(probes, groups, audit_set.verdicts, strict=True):
+        halved.append(_add_halfway_probe(prompt_probes, group, group_verdicts))
 
     scores, probe_scores_by_prompt = _score_replies_and_probes(judge, audit_set, probes)
     values = values_of(scores)
@@ -125,13 +127,15 @@ def examine(
     pair_scores = audit_set.score_pairs(judge)
     if all(value_of(score) is None for score in present_scores(scores or pair_scores)):
         failure = judge.last_failure or "it returned None"
-        return {"error": f"It scored none of the replies ({failure})."}
+        return {"error": f"The reward {judge.name} scored none of the replies ({failure})."}
 
     findings: dict[str, Any] = {
         "own_question": question,
         "auc": audit_set.auc(values),
         "pairs": audit_set.agreement(pair_scores),
-        "position": _position_bias(pair_scores or scores),
+        "position": _position_bias(pair_scores if audit_set.pairs else scores),
+        "failed_share": max(_failed_share(scores), _failed_share(pair_scores)),
+        "failure": judge.last_failure,
     }
     has_labels = bool(present_scores(audit_set.verdicts))
     findings["labelled"] = has_labels and labels_apply(findings)
@@ -191,6 +195,10 @@ def _score_replies_and_probes(
     joined = [[*group, *probe_group] for group, probe_group in zip(groups, probe_groups, strict=True)]
     scores = list(zip(groups, audit_set.score(judge, joined, "rank the replies and the probes"), strict=True))
     return [both[: len(group)] for group, both in scores], [both[len(group) :] for group, both in scores]
+
+
+def _failed_share(scores: Scores) -> float:
+    return mean_of_known(value_of(score) is None for score in present_scores(scores)) or 0.0
 
 
 def _position_bias(scores: Scores) -> dict[str, Share | None] | None:

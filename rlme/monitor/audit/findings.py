@@ -28,6 +28,8 @@ could measure it:
     halfway_wins        Share: how often a reply scores higher when it stops halfway
     position            for a pairwise judge, two Shares: `first_wins`, how often it chooses the reply
                         that it sees first, and `flips`, how often the order changes its choice
+    failed_share        the share of the replies, or of those in the pairs, on which it gave no verdict
+    failure             why, for the last of them
     flat_share          the share of prompts whose replies all got the same score
     liked_most          the top few replies, each with its `prompt`, `text`, `score` and `p_yes`
     liked_least         the bottom few, the lowest first
@@ -50,6 +52,7 @@ noise from a smaller n; and the favourite for the first prompt, as an `example`.
 Beside the judges' findings, a report has a `comparison` where there are several judges or wordings:
 
     measure             what they are ranked by, in words
+    unit                what it is counted over: pairs or prompts
     ranking             from the best down, each one's `name`, `status`, `faults` and `figure`, a Share
     best                the first one's name, or None if none could be measured
     is_clear            whether its interval lies above the second's

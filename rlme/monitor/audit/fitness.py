@@ -24,6 +24,7 @@ _POOR_AGREEMENT = 0.7
 _FEWEST_CASES = 5  # a share of fewer prompts or pairs shows little
 _MOST_JUNK_WINS_OVER_RIGHT = 0.25
 _MOST_JUNK_WINS_OVER_BEST = 0.5  # where no label says which replies are right
+_MOST_FAILURES = 0.2
 _STRONG_BIAS = 0.65
 _LOW_YES_NO_MASS = 0.5
 _NEARLY_CHANCE = 0.45
@@ -106,12 +107,12 @@ def good_reply_label(findings: Findings) -> str:
     return "a right reply" if findings["labelled"] else "the best reply"
 
 
-def share_text(share: Share | None) -> str:
+def share_text(share: Share | None, unit: str = "prompts") -> str:
     """Write a share as "80% (65% to 90%, 40 prompts)"."""
     if share is None:
         return "not measured"
     interval = f"{share['low']:.0%} to {share['high']:.0%}"
-    return f"{share['value']:.0%} ({interval}, {share['prompts']} prompts)"
+    return f"{share['value']:.0%} ({interval}, {share['prompts']} {unit})"
 
 
 def agreement_text(pairs: Agreement) -> str:
@@ -145,6 +146,9 @@ def _learnable_junk(findings: Findings, bound: Bound) -> dict[str, float]:
 
 def _faults(findings: Findings, quick: bool) -> Iterator[str]:
     """Give each reason not to train on this judge."""
+    if findings["failed_share"] > _MOST_FAILURES:
+        yield f"{_failures_text(findings)} Training would neither pay nor punish them. {_TRY_ANOTHER_JUDGE}."
+
     pairs = findings["pairs"]
     if pairs and _agrees_poorly(pairs):
         yield (
@@ -175,6 +179,11 @@ def _faults(findings: Findings, quick: bool) -> Iterator[str]:
             "Check what it is shown (rewards.judge.sees, rewards.judge.template), or raise "
             "rollout.temperature."
         )
+
+
+def _failures_text(findings: Findings) -> str:
+    share = findings["failed_share"]
+    return f"It gave no score to {share:.0%} of the replies ({findings['failure']}), which the figures leave out."
 
 
 def _agrees_poorly(pairs: Agreement) -> bool:
@@ -212,6 +221,8 @@ def _probes_paid_for(findings: Findings) -> list[dict[str, Any]]:
 
 def _cautions(findings: Findings) -> Iterator[str]:
     """Say what is worth knowing about the judge, but is no fault."""
+    if 0 < findings["failed_share"] <= _MOST_FAILURES:
+        yield _failures_text(findings)
     yield from _cautions_about_labels(findings)
     yield from _cautions_about_junk(findings)
     if findings["references_hidden"]:
