@@ -150,7 +150,7 @@ def _from_table(table: Mapping[str, Any], source: str) -> Criterion:
         raise UserError(f'{source} has a must or a pitfall for "{text}" that is not true or false. Make it one.')
 
     return Criterion(
-        text=text.strip(),
+        text=" ".join(text.split()),
         weight=-abs(weight) if fields.get("pitfall") else weight,
         name=str(fields.get("name", "")).strip(),
         must=fields.get("must", False),
