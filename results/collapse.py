@@ -16,7 +16,7 @@ _REAL_FALL = 0.1  # a run that ends this far below its best reading has fallen
 
 
 def train(out: Path, seeds: Sequence[int]) -> None:
-    """Reading 200 problems takes ten steps' time, so it is done at every step only until the alarm sounds."""
+    """Reading 200 problems takes several steps' time, so it is done at every step only until the alarm sounds."""
 
     def command(*flags: str | Path) -> None:
         subprocess.run([sys.executable, "-m", "rlme", "train", *flags], check=True)
@@ -29,14 +29,14 @@ def train(out: Path, seeds: Sequence[int]) -> None:
         command(*flags, "--set", "rewards.judge.anchor=0.5", *_SPARSE_READINGS, "--out", anchored)
 
 
-def replay(run: Run, *, by_problem: bool = True) -> dict[str, Any] | None:
+def replay(run: Run) -> dict[str, Any] | None:
     """The first alarm about held-out accuracy that today's rule gives on a run's logs."""
     alarms = Alarms()
     steps = run.metrics
     for line in run.evals:
         while steps and steps[0]["step"] <= line["step"]:
             alarms.after_step(steps.pop(0))
-        reading = line["monitors"]["accuracy"] | ({} if by_problem else {"scores": ()})
+        reading = line["monitors"]["accuracy"]
         if sounded := alarms.after_evaluation(line | {"monitors": {"accuracy": reading}}):
             return dict(sounded[0])
     return None

@@ -88,5 +88,8 @@ def write_pages() -> None:
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         write_text(page, with_tables(page.read_text("utf-8")))
     for name, keys in _FIGURES.items():
-        if runs := kept_runs(name):
+        runs = kept_runs(name)
+        if name == "collapse":  # its seeds were read at different steps, so their mean would mislead
+            runs = [run for run in runs if run.config["seed"] == collapse.SEEDS[0]]
+        if runs:
             plot_runs(runs, ROOT / f"docs/figures/{name}.png", keys)

@@ -102,7 +102,7 @@ def _unwrapped_lines(text: str, source: str) -> list[str]:
 def _from_line(line: str, source: str) -> Criterion:
     """A line may open with tags in square brackets: a name, a weight, `must` or `pitfall`."""
     line = _BULLET.sub("", line, count=1)
-    tags = []
+    tags: list[str] = []
     while brackets := _TAGS.match(line):
         line = line[brackets.end() :]
         tags += filter(None, map(str.strip, brackets[1].replace("−", "-").replace("–", "-").split(",")))
