@@ -5,6 +5,7 @@ gives it new weights after each update.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from rlme.cluster.worker import Worker, WorkerFuture, wait_in_turn
@@ -27,26 +28,35 @@ class EnginePool:
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Sample a completion for each seed of each request."""
+        return self.begin_generate(requests, sampling).result()
+
+    def begin_generate(self, requests: Sequence[Request], sampling: Sampling) -> WorkerFuture:
+        """Begin `generate`, with the weights that were sent last."""
         token_counts = []
         for request in requests:
             reply_tokens = len(request.seeds) * sampling.max_tokens
             token_counts.append(len(request.prompt) + reply_tokens)
-        groups = self._split_over_workers("generate", requests, token_counts, sampling)
+        future = self._split_over_workers("generate", requests, token_counts, sampling)
 
-        # With fewer requests than workers, the last workers had nothing to do.
-        used_workers = self.workers[: len(requests)]
-        self.seconds += max((worker.seconds for worker in used_workers), default=0)
-        return groups
+        @cache
+        def wait() -> list[list[Completion]]:
+            groups = future.result()
+            # With fewer requests than workers, the last workers had nothing to do.
+            used_workers = self.workers[: len(requests)]
+            self.seconds += max((worker.seconds for worker in used_workers), default=0)
+            return groups
+
+        return WorkerFuture(wait)
 
     def score(self, queries: Sequence[LogprobQuery], adapter: bool = True) -> list[list[float]]:
         """Compute the log-probs that each query asks for, with or without the LoRA adapter."""
         token_counts = [len(query.prompt) for query in queries]
-        return self._split_over_workers("score", queries, token_counts, adapter)
+        return self._split_over_workers("score", queries, token_counts, adapter).result()
 
     def classify(self, encodings: Sequence[Mapping[str, Sequence[int]]]) -> list[list[float]]:
         """Compute each text's logits, where the workers hold a classifier."""
         token_counts = [len(encoding["input_ids"]) for encoding in encodings]
-        return self._split_over_workers("classify", encodings, token_counts)
+        return self._split_over_workers("classify", encodings, token_counts).result()
 
     def load(self, weights: Weights) -> None:
         """Have every engine serve these weights from now on."""
@@ -59,8 +69,8 @@ class EnginePool:
 
     def _split_over_workers(
         self, method: str, items: Sequence[Any], token_counts: Sequence[int], *arguments: Any
-    ) -> list[Any]:
-        """Call `method(part, *arguments)` on each worker, with its part of the items."""
+    ) -> WorkerFuture:
+        """Begin `method(part, *arguments)` on each worker, with its part of the items."""
         parts = [indices for indices in balance(token_counts, len(self.workers)) if indices]
 
         # Every call begins before any is waited for, so that the workers run side by side.
@@ -69,8 +79,11 @@ class EnginePool:
             part = [items[index] for index in indices]
             futures.append(worker.call(method, part, *arguments))
 
-        results: list[Any] = [None] * len(items)
-        for indices, future in zip(parts, futures, strict=True):
-            for index, result in zip(indices, future.result(), strict=True):
-                results[index] = result
-        return results
+        def wait() -> list[Any]:
+            results: list[Any] = [None] * len(items)
+            for indices, future in zip(parts, futures, strict=True):
+                for index, result in zip(indices, future.result(), strict=True):
+                    results[index] = result
+            return results
+
+        return WorkerFuture(wait)

@@ -1,6 +1,6 @@
-"""The three places where a worker can live: this process, a Ray actor, or a child process.
+"""The places where a worker can live: this process, a Ray actor, a child process, or the learner's.
 
-`startup` chooses a host for each worker, and `Worker` calls all three in the same way:
+`startup` chooses a host for each worker, and `Worker` calls them all in the same way:
 
     future = host.call("generate", requests, sampling)
     groups = future.result(timeout=60).value
@@ -53,7 +53,7 @@ class HostFuture(Protocol):
 
 
 class Host(Protocol):
-    """A process that holds one learner or engine, and runs the calls that are sent to it."""
+    """A process that holds a learner or an engine, and runs the calls that are sent to it."""
 
     def call(self, method: str, *arguments: Any) -> HostFuture:
         """Begin a call of a worker's method, or of a function that is named as `module:function`.
@@ -75,8 +75,11 @@ class _Holder:
     `set_environment` has run.
     """
 
-    worker: Any = None
-    role = "driver"
+    def __init__(self, learner: Any = None) -> None:
+        self.worker: Any = None
+        self.role = "driver"
+        self.learner = learner  # in whose process a guest lives
+        self.guests: dict[str, _Holder] = {}
 
     def set_environment(self, environment: dict[str, str]) -> None:
         os.environ |= environment
@@ -88,6 +91,10 @@ class _Holder:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
     def run(self, method: str, *arguments: Any) -> TimedResult:
+        if method == "guest":
+            name, *call = arguments
+            return self.guests.setdefault(name, _Holder(self.worker)).run(*call)
+
         start_time = time.monotonic()
         if method == "build":
             self.role = arguments[0]
@@ -102,6 +109,8 @@ class _Holder:
 
     def _build(self, worker_class: str, *arguments: Any) -> int:
         """Make the worker, and return the id of its process."""
+        if self.learner and self.role == "rollout":
+            arguments = (*arguments, self.learner.lend_base_model())
         self.worker = pkgutil.resolve_name(worker_class)(*arguments)
         # glibc keeps the memory that loading freed, which is about a copy of the model.
         with suppress(AttributeError):
@@ -119,7 +128,7 @@ class LocalHost(Host):
         return _FinishedFuture(self.holder.run(method, *arguments))
 
     def stop(self) -> None:
-        self.holder.worker = None
+        self.holder = _Holder()
         # Another run may follow in this process, and need the GPU's memory.
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
@@ -176,6 +185,20 @@ class _RayFuture:
             raise TimeoutError from None
         except RayError as error:
             raise ProcessDied from error
+
+
+@dataclass(frozen=True)
+class GuestHost(Host):
+    """Holds an engine in the learner's process, which it takes turns in, and ends with."""
+
+    learner_host: Host
+    name: str
+
+    def call(self, method: str, *arguments: Any) -> HostFuture:
+        return self.learner_host.call("guest", self.name, method, *arguments)
+
+    def stop(self) -> None:
+        """The learner's host stops the process."""
 
 
 class ChildHost(Host):

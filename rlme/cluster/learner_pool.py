@@ -1,10 +1,10 @@
 """Makes the learners of a run act as one, and sends their weights to the engines.
 
-The training loop calls `begin_update` and `publish` at every step. The session around it saves and
+The training loop calls `update` and `publish` at every step. The session around it saves and
 restores checkpoints, and calls `restart` when a learner is lost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rlme.cluster import hosts
@@ -16,13 +16,12 @@ from rlme.core import TrainSequence
 class LearnerPool:
     """Calls every learner with the same arguments, and returns the result of rank 0.
 
-    `sleepers` are the engines that share a GPU with a learner, and so sleep during the update.
+    `sleepers` are the engines that share a GPU or a process with a learner, and so sleep during the update.
     `transfer` is how vLLM fetches a whole model from the learners: "nccl" or "ipc". Where it is
     empty, the weights are passed to the engines as an ordinary argument.
 
     Example:
-        finish_update = learners.begin_update(groups, step)
-        metrics = finish_update()
+        metrics = learners.update(groups, step)
         learners.publish()
     """
 
@@ -42,24 +41,15 @@ class LearnerPool:
         self.seconds = 0.0  # spent on updates so far, by the slowest worker of each update
         self._connect()
 
-    def begin_update(self, groups: Sequence[Sequence[TrainSequence]], step: int) -> Callable[[], dict[str, float]]:
-        """Begin an update, and return a function that waits for it and returns its metrics.
-
-        In between, the caller may sample the next step's replies.
-        """
+    def update(self, groups: Sequence[Sequence[TrainSequence]], step: int) -> dict[str, float]:
+        """Make one training step's update, and return its metrics."""
         _put_to_sleep(self.sleepers)
-        shared_groups = self.rank_zero.host.share(groups)
-        futures = self._begin_on_all("update", shared_groups, step)
-
-        def finish_update() -> dict[str, float]:
-            metrics = wait_together(futures)[0]
-            self.seconds += max(worker.seconds for worker in self.workers)
-            return metrics
-
-        return finish_update
+        metrics = self._call_all("update", self.rank_zero.host.share(groups), step)
+        self.seconds += max(worker.seconds for worker in self.workers)
+        return metrics
 
     def publish(self) -> None:
-        """Have the engines serve the weights as they are now."""
+        """Have the engines serve the weights as they are now, in every call that begins after this."""
         weights = self._call_all("weights")
         futures = self.engines.begin_load(weights)
         if self.transfer == "nccl":
@@ -67,7 +57,7 @@ class LearnerPool:
             futures += self._begin_on_all("broadcast_weights")
         if self.transfer:
             wait_together(futures)  # the ends of a transfer wait for each other, so one can hang the rest
-        else:
+        elif not self.config.rollout.overlap:  # with it, an engine first finishes what it is drawing ahead
             wait_in_turn(futures)  # each engine loads its own copy, apart from the others
 
     def shares_prefixes(self) -> bool:
@@ -90,9 +80,10 @@ class LearnerPool:
     def restart(self) -> None:
         """Start all the learners afresh, since a process group does not outlive any of its members.
 
-        Engines that fetch their weights by a transfer are linked to the learners, and restart too.
+        Engines that live in a learner's process, or fetch their weights by a transfer, restart too.
         """
-        linked_engines = self.engines.workers if self.transfer else []
+        engines = dict.fromkeys([*self.engines.workers, *self.sleepers])
+        linked_engines = [engine for engine in engines if engine.job.restarts_with_learners]
         for worker in (*self.workers, *linked_engines):
             worker.restart()
         _put_to_sleep([engine for engine in self.sleepers if engine not in linked_engines])

@@ -8,7 +8,7 @@ planning/sizing.py divides each card's memory, and `startup` starts the workers.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlme.config import Config
@@ -58,6 +58,7 @@ class Job:
     arguments: tuple[Any, ...] = ()
     # It holds state or links that only a restart of all the learners brings back.
     restarts_with_learners: bool = False
+    is_guest: bool = False  # it lives in the learner's process
 
     @property
     def is_vllm(self) -> bool:
@@ -86,7 +87,7 @@ class Device:
         Workers of different roles take turns, so each role gets all the cores, unless sampling
         overlaps the update.
         """
-        overlaps = job.config.rollout.overlap and job.role != "judge"
+        overlaps = job.config.rollout.overlap > 0 and job.role != "judge"
         concurrent_roles = {"rollout", "learner"} if overlaps else {job.role}
         concurrent_jobs = [other for other in self.jobs if other.role in concurrent_roles]
         return max(1, self.cores // len(concurrent_jobs))
@@ -143,6 +144,7 @@ def place_workers(
     used_devices = [device for device in devices if device.jobs]
     for device in used_devices:
         _check_shares_of_memory(device)
+        _mark_guests(device, config)
     return Placement(used_devices, transfer)
 
 
@@ -263,6 +265,20 @@ def _add_judges(devices: Sequence[Device], config: Config, judges: Sequence[Judg
         if device.gpus > 1:
             raise UserError(f"The judge {judge.model} needs a GPU of its own here. Add one, or lower --workers.")
         device.jobs.append(_judge_job(config, number, judge, sleeps=device.is_learner_gpu))
+
+
+def _mark_guests(device: Device, config: Config) -> None:
+    """Move into the learner's process the engines that only ever take turns with it on a machine's cores.
+
+    They then need no Python of their own, and under LoRA the policy's engine needs no base weights.
+    """
+    roles = [job.role for job in device.jobs]
+    if device.gpus or "learner" not in roles or config.learner.workers > 1 or config.rollout.overlap:
+        return
+    for index, job in enumerate(device.jobs):
+        takes_turns = job.role == "judge" or (job.role == "rollout" and roles.count("rollout") == 1)
+        if takes_turns and not job.is_vllm:  # vLLM takes over its process's threads and seeds
+            device.jobs[index] = replace(job, is_guest=True, restarts_with_learners=True)
 
 
 def _crowding(device: Device) -> tuple[bool, bool, int]:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from rlme.cluster.hosts import ChildHost, Host, LocalHost, RayHost
+from rlme.cluster.hosts import ChildHost, GuestHost, Host, LocalHost, RayHost
 from rlme.cluster.placement import Job, Placement
 from rlme.cluster.private_ray import private_ray
 from rlme.cluster.reserving import reserve
@@ -30,7 +30,9 @@ def start_workers(
             for job in device.jobs:
                 # A function and not a host, since a worker that dies gets a new one.
                 make_host: Callable[[], Host]
-                if on_ray:
+                if job.is_guest:
+                    make_host = partial(_guest_host, workers["learner"], job.name)
+                elif on_ray:
                     options = partial(actor_options, device_index)
                     make_host = partial(_ray_host, options, device.threads(job), on_cluster)
                 else:
@@ -53,6 +55,10 @@ def _loading_rounds(placement: Placement) -> list[list[Job]]:
     for one_from_each_device in zip_longest(*(device.jobs for device in placement.devices)):
         rounds.append([job for job in one_from_each_device if job])
     return rounds
+
+
+def _guest_host(learner: Worker, name: str) -> Host:
+    return GuestHost(learner.host, name)
 
 
 def _ray_host(actor_options: Callable[[], dict[str, Any]], threads: int, on_cluster: bool) -> Host:

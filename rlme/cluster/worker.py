@@ -6,16 +6,21 @@ a future at once, so that several workers can be busy at one time:
     futures = [worker.call("load", weights) for worker in workers]
     for future in futures:
         future.result()
+
+A worker runs its calls in the order in which they began. So an engine can be given several steps to
+sample, with new weights between them, and each step is drawn by the weights that came before it.
 """
 
 import concurrent.futures
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlme.cluster import files
-from rlme.cluster.hosts import Host, HostFuture, ProcessDied
+from rlme.cluster.hosts import Host, HostFuture, ProcessDied, TimedResult
 from rlme.cluster.placement import Job
 from rlme.core import RlmeError
 from rlme.core.shortages import MEMORY_SETTINGS
@@ -54,7 +59,7 @@ class LearnerLost(WorkerLost):
 
 
 class WorkerFuture:
-    """A call that a worker has begun. Ask once for its `result`."""
+    """A call that a worker has begun."""
 
     def __init__(self, wait: Callable[[], Any]) -> None:
         self._wait = wait
@@ -62,6 +67,16 @@ class WorkerFuture:
     def result(self) -> Any:
         """Wait for the call to end, and return what it returned or raise what it raised."""
         return self._wait()
+
+
+@dataclass
+class _Call:
+    """All that it takes to begin a call again on a new host, and in the end its result."""
+
+    method: str
+    arguments: Sequence[Any]
+    future: HostFuture
+    result: TimedResult | None = None
 
 
 class Worker:
@@ -89,7 +104,8 @@ class Worker:
         self.limits = job.config.cluster
         self.seconds = 0.0  # that the last call took inside the worker
         self._file_runner: files.Runner = self.run if is_remote else files.run_here
-        self._last_weights: Any = None  # what a replacement must serve
+        self._unfinished: deque[_Call] = deque()  # the oldest first
+        self._loaded_weights: Any = None  # what a replacement must serve before it redoes those
         self.host = make_host()
 
     def begin_loading(self) -> WorkerFuture:
@@ -104,21 +120,28 @@ class Worker:
 
         def finish_loading() -> None:
             with model_copy:  # the copy is removed once the model has loaded
-                self.pid = self._wait("build", future)
+                self.pid = self._wait("build", future).value
 
         return WorkerFuture(finish_loading)
 
     def call(self, method: str, *arguments: Any) -> WorkerFuture:
         """Begin a call of one of the learner's or the engine's methods."""
-        if method == "load":
-            self._last_weights = arguments[0]
-        future = self.host.call(method, *arguments)
-        return WorkerFuture(lambda: self._wait_or_redo(method, arguments, future))
+        call = _Call(method, arguments, self.host.call(method, *arguments))
+        unfinished = self._unfinished  # a restart makes a new one, out of reach of whoever still waits here
+        unfinished.append(call)
+
+        def wait() -> Any:
+            while call.result is None:
+                self._finish_oldest(unfinished)
+            self.seconds = call.result.seconds
+            return call.result.value
+
+        return WorkerFuture(wait)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a module's function on the worker's machine, and return its result."""
         future = self.host.call(f"{function.__module__}:{function.__name__}", *arguments)
-        return self._wait("a request", future)
+        return self._wait("a request", future).value
 
     def readable_folder(self, folder: str) -> AbstractContextManager[str]:
         """Give a path at which the worker can read one of the driver's folders."""
@@ -132,19 +155,33 @@ class Worker:
         """Move to a new host, which has no model until `begin_loading`."""
         self.stop()
         self.host = self.make_host()
+        self._unfinished = deque()
 
     def stop(self) -> None:
         self.host.stop()
 
-    def _wait_or_redo(self, method: str, arguments: Sequence[Any], future: HostFuture) -> Any:
-        """Wait for a call. An engine keeps no state, so if it dies a new one redoes the work."""
+    def _finish_oldest(self, unfinished: deque[_Call]) -> None:
+        """Wait for the oldest call. After Ctrl-C it is still there to be waited for."""
+        if not unfinished:
+            raise RlmeError(f"The {self.name} has failed at this work already.")
+        call = unfinished[0]
+        try:
+            call.result = self._wait_or_redo(call)
+        except Exception:
+            unfinished.popleft()
+            raise
+        unfinished.popleft()
+        if call.method == "load":
+            self._loaded_weights = call.arguments[0]
+
+    def _wait_or_redo(self, call: _Call) -> TimedResult:
+        """An engine keeps no state but its weights, so if it dies a new one redoes the work."""
         replacements = 0
         while True:
             try:
                 if replacements > 0:
                     self._replace()
-                    future = self.host.call(method, *arguments)
-                return self._wait(method, future)
+                return self._wait(call.method, call.future)
             except LearnerLost:
                 raise
             except WorkerLost as error:
@@ -154,17 +191,20 @@ class Worker:
                 replacements += 1
 
     def _replace(self) -> None:
-        """Start a new engine that serves the same weights as the lost one."""
-        self.restart()
+        """Start a new engine with the lost one's weights, and give it the calls that were not finished."""
+        self.stop()
+        self.host = self.make_host()
         self.begin_loading().result()
-        if self._last_weights is not None:
-            self._wait("load", self.host.call("load", self._last_weights))
+        if self._loaded_weights is not None:
+            self._wait("load", self.host.call("load", self._loaded_weights))
+        for call in self._unfinished:
+            call.future = self.host.call(call.method, *call.arguments)
 
-    def _wait(self, method: str, future: HostFuture) -> Any:
+    def _wait(self, method: str, future: HostFuture) -> TimedResult:
         """Wait until the deadline. An error names this worker and what it was doing."""
         phase = _PHASES.get(method, method)
         try:
-            result = future.result(self.limits.timeout)
+            return future.result(self.limits.timeout)
         except TimeoutError:
             raise RlmeError(
                 f"The {self.name} did not finish {phase} within {self.limits.timeout:g} seconds. "
@@ -177,8 +217,6 @@ class Worker:
                 f"The {self.name} died during {phase}",
                 f"If memory ran out, lower {memory_settings}, or choose a smaller model.",
             ) from error
-        self.seconds = result.seconds
-        return result.value
 
 
 def wait_in_turn(futures: Sequence[WorkerFuture]) -> None:

@@ -127,7 +127,9 @@ class RolloutConfig(Section):
     )
     workers: int = Field(1, ge=1, description="Engines that share a step's prompts.")
     tensor_parallel: int = Field(1, ge=1, description="GPUs, on one machine, that each vLLM engine is split over.")
-    overlap: bool = Field(False, description="Sample the next step during the update, from weights one version old.")
+    overlap: int = Field(
+        0, ge=0, le=8, description="Steps that sampling runs ahead of the update, from weights so many versions old."
+    )
     resample: int = Field(0, ge=0, description="The most rounds, in a step, of new prompts in place of flat groups.")
     prompts: int = Field(8, ge=1, description="Prompts in a step.")
     samples: int = Field(8, ge=2, description="Replies drawn for each prompt.")
@@ -149,6 +151,11 @@ class RolloutConfig(Section):
     max_logprob_gap: Literal["auto"] | Annotated[float, Field(gt=0)] = Field(
         "auto", description="A larger `logprob_gap` stops the run; `auto` is 0.01 in float32, and otherwise 0.15."
     )
+
+    @field_validator("overlap", mode="before")
+    @classmethod
+    def _true_is_one_step(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, bool) else value
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -34,20 +34,22 @@ GPU_PASS_TOKENS = 8192
 class TransformersEngine:
     """Samples and scores with a transformers model, and shares prefixes where the model can."""
 
-    def __init__(self, config: Config, max_length: int | None = None) -> None:
+    def __init__(self, config: Config, max_length: int | None = None, base_model: Any = None) -> None:
+        """A learner in the same process may lend it the `base_model`, so that the two hold its weights once."""
         self.model_settings = config.model
         self.batch_tokens = config.batch_tokens
         device = device_for(config)
         self.prefill_tokens = GPU_PASS_TOKENS if device.type == "cuda" else PREFILL_TOKENS
         self.scoring_tokens = GPU_PASS_TOKENS if device.type == "cuda" else SCORING_TOKENS
 
-        self.model = load_model(config.model, compute_dtype(config.model), device, max_length).requires_grad_(False)
+        self.model = base_model or load_model(config.model, compute_dtype(config.model), device, max_length)
+        self.model.requires_grad_(False)
         # A checkpoint's own top-k or repetition penalty must not apply.
         self.model.generation_config = GenerationConfig()
         self.path = choose_path(self.model, config.learner.share_prefixes)
         # An unusual architecture may read a layer's weight itself, which fails on a prepacked one.
         is_ordinary = self.path.shares_prefixes or self.model.config.model_type == "t5"
-        self.layers = serve_linear_layers(self.model, prepack=is_ordinary)
+        self.layers = serve_linear_layers(self.model, prepack=is_ordinary, is_borrowed=base_model is not None)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
@@ -122,6 +124,8 @@ class TransformersEngine:
     def _using_adapter(self, use: bool) -> Iterator[None]:
         for layer in self.layers.values():
             layer.use_adapter = use
+            if use:
+                layer.fold()
         try:
             yield
         finally:
@@ -135,7 +139,7 @@ class TransformersEngine:
             check_adapters_have_layers(weights, self.layers)
             scale = weights.lora["lora_alpha"] / weights.lora["r"]
             for name, layer in self.layers.items():
-                layer.adapter = self._adapter_for(name, weights, scale)
+                layer.set_adapter(self._adapter_for(name, weights, scale))
             return
 
         for name, layer in self.layers.items():
@@ -159,5 +163,7 @@ class TransformersEngine:
         return torch.tensor(array, dtype=dtype, device=self.model.device)
 
     def sleep(self) -> None:
-        """Give the memory that sampling took back to a shared GPU. The weights stay on it."""
+        """Give the memory that sampling took back to the learner. The weights stay."""
+        for layer in self.layers.values():
+            layer.folded = None
         release_memory(self.model.device)

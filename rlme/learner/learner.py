@@ -287,6 +287,10 @@ class Learner:
         assert self.sender
         self.sender.engine.send_weights()
 
+    def lend_base_model(self) -> Any:
+        """The frozen model, for an engine that is a guest in this process. None where all the weights train."""
+        return self.policy.base_model
+
     def shares_prefixes(self) -> bool:
         return self.policy.path.shares_prefixes
 

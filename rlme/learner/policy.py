@@ -20,7 +20,7 @@ from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
 from rlme.models.devices import compute_dtype, device_for, to_device
-from rlme.models.loading import load_model, tower_weights
+from rlme.models.loading import load_model, tower_weights, twin_of
 from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
 from rlme.models.paths import choose_path
 from rlme.models.sharing import SharedPrefix
@@ -43,6 +43,8 @@ class Policy:
         device = torch.device("cpu") if self.is_sharded else device_for(config)
         # Small updates vanish in 16 bits, so whatever trains is float32. PEFT makes adapters so.
         self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device, max_length)
+        # Under LoRA its weights never change, so an engine in this process can use them too.
+        self.base_model = twin_of(self.model) if uses_lora and not self.is_sharded else None
         self.path = choose_path(self.model, config.learner.share_prefixes)
         _round_embeddings(self.model, self.dtype)
         _freeze_towers(self.model)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -85,6 +86,12 @@ def _pin_rotary_frequencies(model: Any, max_length: int) -> None:
 
 def _float32_forward(layer: Any, inputs: Tensor) -> Tensor:
     return float32_linear(inputs, layer.weight, layer.bias)
+
+
+def twin_of(model: Any) -> Any:
+    """Copy a model's modules and config, but not its weights, which the two then share."""
+    already_copied = {id(weight): weight for weight in model.parameters()}
+    return deepcopy(model, already_copied)
 
 
 def empty_model(model_config: Any, trust_remote_code: bool = False) -> Any:

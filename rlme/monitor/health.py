@@ -16,7 +16,7 @@ from rlme.scoring.weighted import WeightedRewards
 
 _WINDOW = 3  # steps that a fault must last
 _EARLY_STEPS = 5
-_GAP_OF_ONE_UPDATE = 1.0  # the largest logprob_gap for episodes that the previous weights drew
+_GAP_OF_STALE_WEIGHTS = 1.0  # the largest logprob_gap for episodes that earlier weights drew
 
 
 class Health:
@@ -50,7 +50,7 @@ class Health:
         gap = metrics["logprob_gap"]
         limit = self._config.max_logprob_gap
         if metrics["staleness"]:
-            limit = max(limit, _GAP_OF_ONE_UPDATE)
+            limit = max(limit, _GAP_OF_STALE_WEIGHTS)
         if math.isnan(gap):
             raise RlmeError(f"At step {step} the model's log-probs are not numbers. {OVERFLOW_ADVICE}")
         if gap > limit:

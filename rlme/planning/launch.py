@@ -39,7 +39,7 @@ def load_models(
 
         learners = None
         if learner_workers := _with_role("learner", workers):
-            sleepers = _engines_on_learners_gpus(placement, workers)
+            sleepers = _engines_beside_learners(placement, workers)
             learners = LearnerPool(learner_workers, engines, sleepers, placement.transfer)
         yield Models(engines, learners)
 
@@ -82,11 +82,10 @@ def _with_role(role: str, workers: Sequence[Worker]) -> list[Worker]:
     return [worker for worker in workers if worker.job.role == role]
 
 
-def _engines_on_learners_gpus(placement: Placement, workers: Sequence[Worker]) -> list[Worker]:
-    """These must free their memory during each update."""
+def _engines_beside_learners(placement: Placement, workers: Sequence[Worker]) -> list[Worker]:
+    """Those on a learner's GPU or in its process. They must free their memory during each update."""
     jobs = []
     for device in placement.devices:
-        if device.is_learner_gpu:
-            jobs += device.jobs
+        jobs += [job for job in device.jobs if device.is_learner_gpu or job.is_guest]
     engine_workers = _with_role("rollout", workers) + _with_role("judge", workers)
     return [worker for worker in engine_workers if worker.job in jobs]

@@ -133,8 +133,8 @@ def _where(plan: Plan) -> str:
     if config.learner.workers > 1:
         kind = "sharded learners" if config.learner.shard else "learners"
         facts.append(f"{config.learner.workers} {kind}")
-    if config.rollout.overlap:
-        facts.append("sampling one step ahead")
+    if ahead := config.rollout.overlap:
+        facts.append("sampling one step ahead" if ahead == 1 else f"sampling {ahead} steps ahead")
     return ", ".join(facts)
 
 

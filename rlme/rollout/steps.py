@@ -1,30 +1,39 @@
-"""Chooses the prompts of each training step, and has the sampler draw their episodes."""
+"""Chooses the prompts of each training step, and has the sampler draw their episodes.
 
-from collections.abc import Sequence
+With `rollout.overlap=N`, the engines draw up to N steps ahead of the learner. Step s is always drawn
+by the weights of step s - 1 - N, however fast each worker is, so such a run repeats and resumes exactly.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from rlme.cluster.engine_pool import EnginePool
 from rlme.core import Completion, Episode, derive_seed
 from rlme.data.dataset import batch_indices
 from rlme.data.prompts import Prompt
-from rlme.rollout.sampler import Sampler
+from rlme.rollout.sampler import Sampler, make_requests
+
+Draw = Callable[[], list[list[Completion]]]  # waits for one step's completions, by prompt
 
 
 class TrainingRollouts:
     """The source of the episodes that a run trains on: one list of them for each prompt."""
 
-    def __init__(self, sampler: Sampler, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, sampler: Sampler, prompts: Sequence[Prompt], engines: EnginePool) -> None:
         self._sampler = sampler
         self._prompts = prompts
+        self._engines = engines
         self._config = sampler.config
-        # The next step's completions, if `prefetch` drew them. Checkpoints hold them in this form.
-        self._prefetched: list[list[Completion]] = []
+        self._ahead: list[Draw] = []  # the coming steps that `prefetch` has begun, in order
 
     def for_step(self, step: int) -> list[list[Episode]]:
-        """Draw this step's episodes, or hand over those that `prefetch` drew."""
+        """Draw this step's episodes, or hand over those that `prefetch` began."""
         prompts = self._prompts_of(step, self._config.seed)
-        if self._prefetched:
-            return self._take_prefetched(prompts)
-        return self._sampler.sample_groups(prompts, seed_parts=(step,))
+        if not self._ahead:
+            return self._sampler.sample_groups(prompts, seed_parts=(step,))
+        draw = self._ahead.pop(0)
+        staleness = min(self._config.rollout.overlap, step - 1)
+        return self._sampler.to_groups(prompts, draw(), staleness)
 
     def replacements(self, step: int, attempt: int, count: int) -> list[list[Episode]]:
         """Draw episodes for `count` other prompts, when a step wants to replace some of its own."""
@@ -34,35 +43,37 @@ class TrainingRollouts:
         return self._sampler.sample_groups(prompts, seed_parts=(step, attempt))
 
     def prefetch(self, step: int) -> None:
-        """Draw a step's episodes early, while the learner still works on the step before."""
-        for group in self.for_step(step):
-            self._prefetched.append([_completion_of(episode) for episode in group])
+        """Have the engines begin those of the `rollout.overlap` steps after `step` that they have not begun.
 
-    def state(self) -> list[Any]:
-        """The prefetched completions as JSON data. A resume could not draw them: their weights are gone."""
-        state = []
-        for group in self._prefetched:
-            state.append([(completion.tokens, completion.logprobs, completion.finish) for completion in group])
+        That includes steps after the last, which a resume with more steps will need.
+        """
+        while len(self._ahead) < self._config.rollout.overlap:
+            coming_step = step + len(self._ahead) + 1
+            prompts = self._prompts_of(coming_step, self._config.seed)
+            requests = make_requests(prompts, self._sampler.group_seeds(len(prompts), (coming_step,)))
+            self._ahead.append(self._engines.begin_generate(requests, self._sampler.sampling()).result)
+
+    def snapshot(self) -> Callable[[], list[Any]]:
+        """Note the steps that are ahead now. The function waits for their groups, and returns them as JSON data.
+
+        A checkpoint must hold them. A resume could not draw them, since their weights are gone.
+        """
+        draws = list(self._ahead)
+
+        def state() -> list[Any]:
+            groups = [group for draw in draws for group in draw()]
+            return [[(reply.tokens, reply.logprobs, reply.finish) for reply in group] for group in groups]
+
         return state
 
     def restore(self, state: list[Any]) -> None:
-        """Take back what `state` returned."""
-        self._prefetched = []
+        """Take back what a `snapshot` returned."""
+        groups = []
         for group in state:
-            completions = [Completion(tuple(tokens), tuple(logprobs), finish) for tokens, logprobs, finish in group]
-            self._prefetched.append(completions)
+            groups.append([Completion(tuple(tokens), tuple(logprobs), finish) for tokens, logprobs, finish in group])
+        size = self._config.rollout.prompts
+        self._ahead = [groups[start : start + size].copy for start in range(0, len(groups), size)]
 
     def _prompts_of(self, step: int, order_seed: int) -> list[Prompt]:
         rows = batch_indices(len(self._prompts), self._config.rollout.prompts, order_seed, step)
         return [self._prompts[row] for row in rows]
-
-    def _take_prefetched(self, prompts: Sequence[Prompt]) -> list[list[Episode]]:
-        groups = []
-        for prompt, completions in zip(prompts, self._prefetched, strict=True):
-            groups.append([self._sampler.to_episode(prompt, completion, staleness=1) for completion in completions])
-        self._prefetched = []
-        return groups
-
-
-def _completion_of(episode: Episode) -> Completion:
-    return Completion(episode.sample.tokens, episode.logprobs, "length" if episode.truncated else "stop")

@@ -13,6 +13,11 @@ class Scorer:
     rewards: WeightedRewards
     accuracy: Measure
 
+    @property
+    def asks_the_policy(self) -> bool:
+        """Whether some reward reads a model that the policy's own engines serve."""
+        return any(not handle.needs_worker for handle in self.rewards.context.handles.values())
+
     def score(
         self, episode_groups: Sequence[Sequence[Episode]], step: int, first_draw: Sequence[ScoredGroup] = ()
     ) -> list[ScoredGroup]:

@@ -24,7 +24,7 @@ class RunState:
     logs: dict[str, int]  # each log's size in bytes
     rewards: list[Any]  # each reward's state
     stopping: bool  # an alarm has asked the run to stop
-    ahead: list[Any] = field(default_factory=list)  # the next step's completions, if they were prefetched
+    ahead: list[Any] = field(default_factory=list)  # the groups of the coming steps that were prefetched
 
 
 def save_checkpoint(run: Path, state: RunState, save_learner: Callable[[str], None], keep: int) -> None:

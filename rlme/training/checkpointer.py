@@ -32,6 +32,7 @@ class Checkpointer:
         self._interrupts = interrupts
         self._initial_state = replace(self._current_state(step=0, stopping=False), logs={})
         self._snapshot: RunState | None = None
+        self._drawn_ahead = rollouts.snapshot()  # the snapshot's last part, which is waited for only to be saved
         self._saved_step = 0
 
     def restore(self) -> RunState:
@@ -44,6 +45,7 @@ class Checkpointer:
         self._rollouts.restore(state.ahead)
         self._writer.rewind(state)
         self._snapshot = state
+        self._drawn_ahead = self._rollouts.snapshot()
         self._saved_step = state.step
         self._interrupts.release()
         return state
@@ -56,6 +58,7 @@ class Checkpointer:
     def take_snapshot(self, step: int, stopping: bool) -> None:
         """Call this when everything is of `step`. An interrupt that was waiting is raised here."""
         self._snapshot = self._current_state(step, stopping)
+        self._drawn_ahead = self._rollouts.snapshot()
         self._interrupts.release()
 
     def discard_snapshot(self) -> None:
@@ -67,7 +70,8 @@ class Checkpointer:
             return
         self._writer.flush_logs()
         keep = self._plan.config.checkpoint.keep
-        save_checkpoint(self._writer.path, self._snapshot, self._learners.save_state, keep)
+        state = replace(self._snapshot, ahead=self._drawn_ahead())
+        save_checkpoint(self._writer.path, state, self._learners.save_state, keep)
         self._saved_step = self._snapshot.step
         self._writer.update_info(checkpoint_step=self._saved_step)  # so that a resume can tell if it is deleted
 
@@ -91,5 +95,4 @@ class Checkpointer:
             logs=self._writer.log_sizes(),
             rewards=deepcopy(self._plan.rewards.context.state()),
             stopping=stopping,
-            ahead=self._rollouts.state(),
         )

@@ -20,6 +20,8 @@ def run_steps(
     recorder: Recorder,
 ) -> None:
     """Train from step `steps_done + 1` to `config.steps`, or until an alarm stops the run."""
+    # An engine works in order, so whoever needs it before the update would wait for all that it draws ahead.
+    prefetches_early = not stages and not scorer.asks_the_policy
     learners.publish()
     recorder.begin(steps_done)
     for step in range(steps_done + 1, config.steps + 1):
@@ -29,6 +31,8 @@ def run_steps(
         # 1. Sample
         with recorder.phase("sample", on_workers=True):
             episodes = rollouts.for_step(step)
+            if prefetches_early:
+                rollouts.prefetch(step)  # with `rollout.overlap`, the engines go on to later steps
 
         # 2. Score
         with recorder.phase("score"):
@@ -44,10 +48,8 @@ def run_steps(
         # 4. Update
         recorder.hold_interrupts()  # until this step is recorded, so that weights and logs agree
         with recorder.phase("update", on_workers=True):
-            wait_for_update = learners.begin_update(sequences, step)
-            if config.rollout.overlap:
-                rollouts.prefetch(step + 1)  # in the last step too, for a resume with more steps
-            batch.metrics |= wait_for_update()
+            rollouts.prefetch(step)
+            batch.metrics |= learners.update(sequences, step)
 
         # 5. Publish
         with recorder.phase("publish", on_workers=True):

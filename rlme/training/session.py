@@ -138,7 +138,7 @@ class Session:
 
     def _train_with_restarts(self, sampler: Sampler, learners: LearnerPool) -> bool:
         """A learner's state dies with it, so the run then goes back to its last checkpoint."""
-        rollouts = TrainingRollouts(sampler, self.plan.prompts)
+        rollouts = TrainingRollouts(sampler, self.plan.prompts, learners.engines)
         checkpointer = Checkpointer(self.plan, learners, rollouts, self.writer, self.interrupts)
         deaths_by_checkpoint: Counter[int] = Counter()
         is_retry = False
@@ -177,7 +177,7 @@ class Session:
             config=self.config,
             writer=self.writer,
             display=self.display,
-            timer=StepTimer(learners, workers_run_at_once=self.config.cluster.ray),
+            timer=StepTimer(learners),
             health=Health(self.config, rewards.trained, self.display.warn),
             evaluator=Evaluator(held_out, sampler, rewards.held_out, self.display.warn),
             checkpointer=checkpointer,

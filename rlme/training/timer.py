@@ -11,10 +11,9 @@ from rlme.cluster.learner_pool import LearnerPool
 class StepTimer:
     """A step's overhead is its time less its useful work. It is what Ray, weight sync and logging cost."""
 
-    def __init__(self, learners: LearnerPool, *, workers_run_at_once: bool) -> None:
+    def __init__(self, learners: LearnerPool) -> None:
         self._learners = learners
         self._engines = learners.engines
-        self._workers_run_at_once = workers_run_at_once
         self.start_step()
 
     def start_step(self) -> None:
@@ -36,12 +35,8 @@ class StepTimer:
         self._seconds[name] = elapsed
         self._seconds["engines"] += in_engines
         self._seconds["learners"] += in_learners
-        if not on_workers:
-            self._work_seconds += elapsed
-        elif self._workers_run_at_once:
-            self._work_seconds += max(in_engines, in_learners)
-        else:
-            self._work_seconds += in_engines + in_learners
+        # A step that was drawn ahead took its engines longer than the driver waited for it.
+        self._work_seconds += min(elapsed, in_engines + in_learners) if on_workers else elapsed
 
     @contextmanager
     def paused(self) -> Iterator[None]:
