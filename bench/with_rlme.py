@@ -10,7 +10,6 @@ from typing import Any
 import rlme
 from bench.work import Settings, config_of
 from rlme.config import Flags, resolve
-from rlme.planning.memory import PROCESS, estimate_memory
 from rlme.planning.plan import make_plan
 from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.terminal import Display
@@ -34,6 +33,8 @@ def train(settings: Settings, out: str) -> dict[str, Any]:
 
 def train_beside_estimate(settings: Settings, out: str) -> dict[str, Any]:
     """Train without Ray, and add the sizes that the plan chose and the peak that it expected in this process."""
+    from rlme.planning.memory import PROCESS, estimate_memory  # a timed run must not have torch imported for it
+
     settings = {**settings, "cluster.ray": False}
     flags = Flags(setup="small", values=settings)
     with closing(Display()) as display, make_plan(resolve(flags), flags, PythonObjects(), display) as plan:

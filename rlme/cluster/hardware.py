@@ -50,30 +50,37 @@ class Hardware:
 
 @contextmanager
 def find_hardware(config: Config, dry_run: bool) -> Iterator[Hardware]:
-    """Yield the run's hardware, and stay joined to its cluster, if any, until the block ends.
+    """Yield the run's hardware, and stay joined to its cluster, if any, until the block ends."""
+    with joined_cluster(config) as is_cluster:
+        yield describe_hardware(config, is_cluster, dry_run)
 
-    A dry run plans for the GPUs that the settings need, even where they are missing.
-    """
-    with _joined_cluster(config) as is_cluster:
-        machines = _cluster_machines() if is_cluster else [this_machine()]
-        available_gpus = sum(machine.gpus for machine in machines)
-        shortage = _describe_shortage(config, available_gpus, is_cluster)
-        if shortage and not dry_run:
-            raise UserError(shortage)
 
-        if config.cluster.gpus != "auto":
-            gpus = config.cluster.gpus
-        elif shortage:
-            gpus = 1  # the model needs a GPU, and there is none
-        else:
-            gpus = available_gpus
-        if shortage:
-            cards = tuple(card for machine in machines for card in machine.cards)
-            machines = [replace(machines[0], gpus=gpus, cards=cards or (_IMAGINED_CARD,))]
-        if not config.cluster.ray:
-            gpus = min(1, gpus)
-            machines = [with_first_card(machines[0])]
-        yield Hardware(machines, gpus, shortage)
+def describe_hardware(config: Config, is_cluster: bool, dry_run: bool) -> Hardware:
+    """Refuse too few GPUs. A dry run plans for those that the settings need, even where they are missing."""
+    machines = _cluster_machines() if is_cluster else [this_machine()]
+    available_gpus = sum(machine.gpus for machine in machines)
+    shortage = _describe_shortage(config, available_gpus, is_cluster)
+    if shortage and not dry_run:
+        raise UserError(shortage)
+
+    if config.cluster.gpus != "auto":
+        gpus = config.cluster.gpus
+    elif shortage:
+        gpus = 1  # the model needs a GPU, and there is none
+    else:
+        gpus = available_gpus
+    if shortage:
+        cards = tuple(card for machine in machines for card in machine.cards)
+        machines = [replace(machines[0], gpus=gpus, cards=cards or (_IMAGINED_CARD,))]
+    if not config.cluster.ray:
+        gpus = min(1, gpus)
+        machines = [with_first_card(machines[0])]
+    return Hardware(machines, gpus, shortage)
+
+
+def asks_for_gpus(config: Config) -> bool:
+    """Whether `describe_hardware` could find too few."""
+    return bool(config.model.gpu_needed) or config.cluster.gpus != "auto"
 
 
 def _describe_shortage(config: Config, available_gpus: int, is_cluster: bool) -> str:
@@ -165,7 +172,7 @@ def _machine_of(node: dict[str, Any]) -> Machine:
 
 
 @contextmanager
-def _joined_cluster(config: Config) -> Iterator[bool]:
+def joined_cluster(config: Config) -> Iterator[bool]:
     """Join the run's cluster until the block ends, and yield whether there is one.
 
     It is the Ray that the caller's program has started, or else the one that `--address` or

@@ -6,7 +6,6 @@
     groups = future.result(timeout=60).value
 """
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -20,13 +19,13 @@ import time
 import traceback
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 import psutil
 
+from rlme.cluster import heap
 from rlme.core import RlmeError
 from rlme.core.shortages import explain_shortages
 
@@ -82,7 +81,9 @@ class _Holder:
         self.guests: dict[str, _Holder] = {}
 
     def set_environment(self, environment: dict[str, str]) -> None:
+        """Prepare a process that exists only for this worker."""
         os.environ |= environment
+        heap.keep_freed_memory()
         # Left alone, gloo and NCCL may pick a network that the other nodes are not on.
         for interface, entries in psutil.net_if_addrs().items():
             addresses = [entry.address for entry in entries]
@@ -112,9 +113,7 @@ class _Holder:
         if self.learner and self.role == "rollout":
             arguments = (*arguments, self.learner.lend_base_model())
         self.worker = pkgutil.resolve_name(worker_class)(*arguments)
-        # glibc keeps the memory that loading freed, which is about a copy of the model.
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.return_freed_memory()  # loading frees about a copy of the model
         return os.getpid()
 
 

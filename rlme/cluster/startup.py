@@ -17,9 +17,21 @@ from rlme.engines.choice import ENGINES
 
 @contextmanager
 def start_workers(
-    placement: Placement, warn: Callable[[str], None], *, on_ray: bool, on_cluster: bool = False
+    placement: Placement,
+    warn: Callable[[str], None],
+    *,
+    on_ray: bool,
+    on_cluster: bool = False,
+    spare_host: Host | None = None,
 ) -> Iterator[list[Worker]]:
-    """Yields a loaded worker for each of `placement.jobs`, and stops them all afterwards."""
+    """Yields a loaded worker for each of `placement.jobs`, and stops them all afterwards.
+
+    A `spare_host`, from head_start.py, goes to the first worker.
+    """
+    if spare_host and placement.devices[0].gpus:  # Ray gives an actor its GPU as it starts
+        spare_host.stop()
+        spare_host = None
+
     with ExitStack() as stack:
         if on_ray:
             stack.enter_context(private_ray())
@@ -34,10 +46,13 @@ def start_workers(
                     make_host = partial(_guest_host, workers["learner"], job.name)
                 elif on_ray:
                     options = partial(actor_options, device_index)
-                    make_host = partial(_ray_host, options, device.threads(job), on_cluster)
+                    make_host = partial(ray_host, options, device.threads(job), on_cluster)
                 else:
                     make_host = ChildHost if job.worker_class == ENGINES["vllm"] else LocalHost
-                workers[job.name] = Worker(job, make_host, on_cluster, warn)
+                if spare_host:
+                    spare_host.call("torch:set_num_threads", device.threads(job))
+                workers[job.name] = Worker(job, make_host, on_cluster, warn, spare_host)
+                spare_host = None
                 stack.callback(workers[job.name].stop)
 
         for jobs in _loading_rounds(placement):
@@ -61,7 +76,7 @@ def _guest_host(learner: Worker, name: str) -> Host:
     return GuestHost(learner.host, name)
 
 
-def _ray_host(actor_options: Callable[[], dict[str, Any]], threads: int, on_cluster: bool) -> Host:
+def ray_host(actor_options: Callable[[], dict[str, Any]], threads: int, on_cluster: bool) -> Host:
     environment = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     if not on_cluster:
         # A private Ray starts in a private home. The model cache and the hub token are in the real one.

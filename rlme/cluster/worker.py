@@ -96,6 +96,7 @@ class Worker:
         make_host: Callable[[], Host],
         is_remote: bool,
         warn: Callable[[str], None],
+        first_host: Host | None = None,
     ) -> None:
         self.job = job
         self.name = job.name
@@ -106,7 +107,7 @@ class Worker:
         self._file_runner: files.Runner = self.run if is_remote else files.run_here
         self._unfinished: deque[_Call] = deque()  # the oldest first
         self._loaded_weights: Any = None  # what a replacement must serve before it redoes those
-        self.host = make_host()
+        self.host = first_host or make_host()
 
     def begin_loading(self) -> WorkerFuture:
         """Begin to load the model. A local model's folder is copied over first, if need be."""

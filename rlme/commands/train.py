@@ -130,7 +130,7 @@ def _start(flags: Flags, objects: PythonObjects, out: str | Path | None, dry_run
     check_new_folder(path)
 
     display.phase("read the data")
-    with make_plan(config, flags, objects, display, dry_run=dry_run) as plan:
+    with make_plan(config, flags, objects, display, dry_run=dry_run, starts_early=not dry_run) as plan:
         display.table({**summarise(plan), "folder": str(path)})
         show_example(plan, display)
         if dry_run:
@@ -158,7 +158,7 @@ def _resume(run: Run, flags: Flags, objects: PythonObjects, dry_run: bool, displ
     with lock_run_folder(run.path):
         check_folder(run, display.warn)
         display.phase("read the data")
-        with make_plan(config, flags, objects, display, is_audited="audit" in run.info) as plan:
+        with make_plan(config, flags, objects, display, is_audited="audit" in run.info, starts_early=True) as plan:
             check_same_inputs(run, plan)
             warn_of_changed_code(run, plan.config, display.warn)
             display.table({**summarise(plan), "folder": str(run.path)})

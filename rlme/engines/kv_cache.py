@@ -9,29 +9,30 @@ query heads, which `query` counts.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlme.core import Tokens
 from rlme.models.attention import AttentionOptions, soft_cap, softmax_with_sinks
 from rlme.models.devices import to_device
-from rlme.models.products import float32_matmul
+from rlme.models.products import float32_bmm
 from rlme.models.sharing import LayerId, hidden_states
 from rlme.models.tree import TreeAttention, build_tree, split_by_budget
-
-_KEYS = 0
-_VALUES = 1
 
 Cell = tuple[int, int]  # where a reply is in the cache: its group, and its slot in that group
 
 
-@dataclass
 class _LayerCache:
-    prompts: Tensor  # [key or value, group, head, token, dim]
-    replies: Tensor  # [key or value, group, head, slot, token, dim]
+    def __init__(self, prompts: Tensor, replies: Tensor) -> None:
+        self.prompts = prompts  # [key or value, group, head, token, dim]
+        self.replies = replies  # [key or value, group, head, slot, token, dim]
+        self.heads = prompts.shape[2]
+        # The same memory, as batches of matrices for `bmm`.
+        self.prompt_keys, self.prompt_values = prompts.flatten(1, 2)  # [group * head, token, dim]
+        self.reply_keys, self.reply_values = replies.flatten(1, 3)  # [group * head * slot, token, dim]
 
 
 class GroupKVCache:
@@ -104,48 +105,57 @@ class GroupKVCache:
         `tokens[i]`. The model runs on a row for each branch. Only attention spreads those rows
         over the grid.
         """
-        groups = len(self.prompt_lengths)
-        slots = self.slots
         step = self.reply_length
-        device = self.model.device
-
-        # The cells of finished replies compute row 0, and nothing reads them.
-        row_of_cell = [[0] * slots for _ in range(groups)]
-        for row, cells in enumerate(branches):
-            for group, slot in cells:
-                row_of_cell[group][slot] = row
-        rows = to_device(row_of_cell, device).flatten()  # [group * slot]
-
-        # A branch's cells all compute the same, so its output is read from the first.
-        first_cells = [cells[0] for cells in branches]
-        first_groups, first_slots = to_device(first_cells, device).T
-
-        @functools.cache
-        def is_hidden(window: int | None) -> Tensor:
-            """Which prompt tokens the new tokens do not see, [group, 1, 1, prompt token]."""
-            distances = self.distances[:, None, None]
-            is_padding = distances <= 0
-            return is_padding | (distances + step >= window) if window else is_padding
+        self.reply_length += 1
+        # Most layers of a model are alike, and get the same answers from these two.
+        grid_indices = functools.cache(functools.partial(self._grid_indices, branches))
+        score_mask = functools.cache(self._score_mask)
 
         def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             cache = self.layers[layer]
-            _, heads, _, dim = key.shape
+            dim = key.shape[-1]
+            to_grid, from_grid = grid_indices(cache.heads)
 
-            new_entries = torch.cat([key, value]).index_select(2, rows)
-            new_entries = new_entries.view(2, heads, groups, slots, dim)
-            cache.replies[..., step, :] = new_entries.transpose(1, 2)
-            first_visible = max(0, step + 1 - options.window) if options.window else 0
-            replies = cache.replies[..., first_visible : step + 1, :]
+            def on_grid(heads: Tensor) -> Tensor:
+                """From [1, head * query, branch, dim] to [group * head * slot, query, dim]."""
+                return heads.transpose(1, 2).reshape(len(from_grid), -1, dim).index_select(0, to_grid)
 
-            queries = query[0].index_select(1, rows).view(heads, -1, groups, slots, dim)
-            queries = queries.permute(2, 0, 3, 1, 4).contiguous()  # [group, head, slot, query, dim]
+            cache.reply_keys[:, step : step + 1] = on_grid(key)
+            cache.reply_values[:, step : step + 1] = on_grid(value)
+            visible = slice(max(0, step + 1 - options.window) if options.window else 0, step + 1)
+            mask = score_mask(cache.heads, options.window)
+            output = _attend_to_prompts_and_replies(on_grid(query), cache, visible, mask, options)
+            return output.index_select(0, from_grid).view(1, len(tokens), -1, dim)
 
-            output = _attend_to_prompts_and_replies(queries, cache.prompts, replies, is_hidden(options.window), options)
-            return output[first_groups, :, first_slots].reshape(1, len(tokens), -1, dim)
-
-        self.reply_length += 1
-        positions = [self.prompt_lengths[group] + step for group, _ in first_cells]
+        positions = [self.prompt_lengths[group] + step for (group, _), *_ in branches]
         return hidden_states(self.model, tokens, positions, attend)
+
+    def _grid_indices(self, branches: list[list[Cell]], heads: int) -> tuple[Tensor, Tensor]:
+        """Return the indices that turn [branch * head] into [group * head * slot], and those that turn it back."""
+        # The cells of finished replies compute branch 0, and nothing reads them.
+        branch_of_cell = [[0] * self.slots for _ in self.prompt_lengths]
+        for branch, cells in enumerate(branches):
+            for group, slot in cells:
+                branch_of_cell[group][slot] = branch
+        head = torch.arange(heads)
+        to_grid = torch.tensor(branch_of_cell)[:, None] * heads + head[:, None]  # [group, head, slot]
+
+        # A branch's cells all compute the same, so its output is read from the first.
+        groups, slots = torch.tensor([cells[0] for cells in branches]).T[..., None]
+        from_grid = (groups * heads + head) * self.slots + slots  # [branch, head]
+        return to_device(to_grid.flatten(), self.model.device), to_device(from_grid.flatten(), self.model.device)
+
+    def _score_mask(self, heads: int, window: int | None) -> Tensor:
+        """Minus infinity for the prompt tokens that the newest tokens do not see, and 0 for the rest.
+
+        It is [group * head, 1, token], for a prompt's tokens and then the visible ones of a reply.
+        """
+        is_hidden = self.distances <= 0  # padding
+        if window:
+            is_hidden |= self.distances + self.reply_length > window
+        visible_reply_tokens = min(self.reply_length, window or self.reply_length)
+        mask = pad(torch.where(is_hidden, -torch.inf, 0.0), (0, visible_reply_tokens))
+        return mask.repeat_interleave(heads, 0)[:, None]
 
     def shrink(self, cells: list[Cell]) -> list[Cell]:
         """Drop all cells but these, once they fit in half the grid. Return where each now is."""
@@ -170,13 +180,13 @@ class GroupKVCache:
         groups = to_device(list(kept_slots), self.model.device)  # [group]
         slots = to_device(padded_slots, self.model.device)  # [group, slot]
 
-        for cache in self.layers.values():
+        for layer, cache in self.layers.items():
             # Indexing by group and slot at once needs those two dimensions side by side.
             kept = cache.replies[..., : self.reply_length, :].transpose(2, 3)
             kept = kept[:, groups[:, None], slots].transpose(2, 3)
-            cache.prompts = cache.prompts[:, groups]
-            cache.replies = kept.new_empty(*kept.shape[:4], self.max_tokens, kept.shape[5])
-            cache.replies[..., : self.reply_length, :] = kept
+            replies = kept.new_empty(*kept.shape[:4], self.max_tokens, kept.shape[5])
+            replies[..., : self.reply_length, :] = kept
+            self.layers[layer] = _LayerCache(cache.prompts.index_select(1, groups), replies)
 
         self.prompt_lengths = [self.prompt_lengths[group] for group in kept_slots]
         self.distances = self.distances[groups]
@@ -184,27 +194,29 @@ class GroupKVCache:
 
 
 def _attend_to_prompts_and_replies(
-    queries: Tensor, prompts: Tensor, replies: Tensor, is_hidden: Tensor, options: AttentionOptions
+    queries: Tensor, cache: _LayerCache, visible: slice, mask: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Compute each cell's attention over its group's prompt and its own reply, in one softmax.
+    """Compute each cell's attention over its group's prompt and the `visible` part of its reply, in one softmax.
 
-    `queries` and the result are [group, head, slot, query, dim].
-    `prompts` and `replies` are laid out as in `_LayerCache`.
+    `queries` and the result are [group * head * slot, query, dim].
     """
-    _, _, heads, slots, reply_length, _ = replies.shape
+    prompts, prompt_length, dim = cache.prompt_keys.shape
+    by_reply = queries.shape[:2]
+    by_prompt = (prompts, by_reply.numel() // prompts)  # all of a group's queries meet its prompt in one product
 
     # Scores are float32. Qwen2's keys have biases in the hundreds, so its scores are large numbers
-    # that differ by little. All of a group's queries meet its prompt in one product.
-    prompt_scores = float32_matmul(queries.flatten(2, 3), prompts[_KEYS].mT)
-    reply_scores = float32_matmul(queries, replies[_KEYS].mT).flatten(2, 3)
-    scores = torch.cat([prompt_scores, reply_scores], -1)  # [group, head, slot * query, token]
-    scores = soft_cap(scores.mul_(options.scale), options.softcap)
-    scores[..., :-reply_length].masked_fill_(is_hidden, -torch.inf)
+    # that differ by little.
+    prompt_scores = float32_bmm(queries.view(*by_prompt, dim), cache.prompt_keys.mT)
+    reply_scores = float32_bmm(queries, cache.reply_keys[:, visible].mT)
+    scores = torch.cat([prompt_scores, reply_scores.view(*by_prompt, -1)], -1)  # [group * head, slot * query, token]
+    scores = soft_cap(scores.mul_(options.scale), options.softcap).add_(mask)
 
-    sinks = None if options.sinks is None else options.sinks.view(heads, 1, -1, 1)
-    weights = softmax_with_sinks(scores.unflatten(2, (slots, -1)), sinks).to(replies.dtype)
+    sinks = options.sinks
+    if sinks is not None:
+        _, groups, heads, slots, _, _ = cache.replies.shape
+        sinks = sinks.view(heads, -1).repeat(groups, slots)[..., None]
+    weights = softmax_with_sinks(scores, sinks).to(queries.dtype)
 
-    output = weights[..., -reply_length:] @ replies[_VALUES]
-    prompt_weights = weights[..., :-reply_length].flatten(2, 3)
-    output += (prompt_weights @ prompts[_VALUES]).view_as(output)
+    output = torch.bmm(weights.view(*by_reply, -1)[..., prompt_length:], cache.reply_values[:, visible])
+    output.view(*by_prompt, dim).baddbmm_(weights[..., :prompt_length], cache.prompt_values)
     return output

@@ -30,7 +30,8 @@ class ServingLinear(torch.nn.Module):
     def __init__(self, layer: Any, *, prepack: bool, is_borrowed: bool, is_head: bool) -> None:
         super().__init__()
         self.is_transposed = not isinstance(layer, torch.nn.Linear)  # GPT-2's Conv1D
-        self.prepack = prepack and suits_onednn(layer.weight)
+        # A copy of the head, for each step, would cost about the time that it saves.
+        self.prepack = prepack and suits_onednn(layer.weight) and not (is_borrowed and is_head)
         self.is_borrowed = is_borrowed
         self.bias = layer.bias
         # Logits are never rounded; see models/head.py.

@@ -80,9 +80,8 @@ def _fused_forward(layer: Any, inputs: Tensor) -> Tensor:
     up = layer.lora_B["default"].weight
     scale = layer.scaling["default"]
 
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    outputs = _FusedLoraLinear.apply(rows, weight, base.bias, down, up, scale)
-    return outputs.view(*inputs.shape[:-1], -1)
+    outputs = _FusedLoraLinear.apply(inputs.flatten(0, -2), weight, base.bias, down, up, scale)
+    return outputs if inputs.ndim == 2 else outputs.view(*inputs.shape[:-1], -1)
 
 
 class _FusedLoraLinear(torch.autograd.Function):

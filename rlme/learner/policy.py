@@ -19,7 +19,7 @@ from rlme.core.tokens import PEFT_PREFIX, TokenPair, adapter_name
 from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
-from rlme.models.devices import compute_dtype, device_for, to_device
+from rlme.models.devices import compute_dtype, device_for, is_float32_on_cpu, to_device
 from rlme.models.loading import load_model, tower_weights, twin_of
 from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
 from rlme.models.paths import choose_path
@@ -45,7 +45,9 @@ class Policy:
         self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device, max_length)
         # Under LoRA its weights never change, so an engine in this process can use them too.
         self.base_model = twin_of(self.model) if uses_lora and not self.is_sharded else None
-        self.path = choose_path(self.model, config.learner.share_prefixes)
+        # Lean layers choose for themselves what to keep, which would undo recomputing.
+        lean = is_float32_on_cpu(config) and not config.learner.recompute
+        self.path = choose_path(self.model, config.learner.share_prefixes, lean)
         _round_embeddings(self.model, self.dtype)
         _freeze_towers(self.model)
         self.peft = add_adapters(self.model, config) if uses_lora else None
@@ -57,7 +59,7 @@ class Policy:
         self._reference = self._current
         if config.learner.kl and not uses_lora:
             initial_model = load_model(config.model, torch.float32, device, max_length).requires_grad_(False)
-            choose_path(initial_model, self.path.shares_prefixes)
+            choose_path(initial_model, self.path.shares_prefixes, lean)
             _round_embeddings(initial_model, self.dtype)
             self._reference = LogprobModule(initial_model, token_logprobs)
 

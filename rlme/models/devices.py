@@ -33,6 +33,10 @@ def compute_dtype(config: ModelConfig) -> torch.dtype:
     return getattr(torch, name)
 
 
+def is_float32_on_cpu(config: Config) -> bool:
+    return device_for(config).type == "cpu" and compute_dtype(config.model) == torch.float32
+
+
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy numbers to the device. Unlike `torch.tensor`, this does not wait for a GPU to finish its work."""
     return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")

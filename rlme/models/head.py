@@ -116,11 +116,15 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, rows: Tensor, targets: Tensor, head: Any, temperature: float) -> Tensor:
-        logprobs = log_softmax(linear(states, head.weight, head.bias), temperature)
-        picked = logprobs[rows, targets]  # [target]
+        # A softmax in place, so that the chunk is in memory only once.
+        logits = linear(states / temperature, head.weight, None if head.bias is None else head.bias / temperature)
+        logits -= logits.amax(-1, keepdim=True)  # [row, vocabulary]
+        target_logits = logits[rows, targets]  # [target]
+        odds = logits.exp_()
+        totals = odds.sum(-1)  # [row]
+        picked = target_logits - totals.log()[rows]
 
-        probabilities = logprobs.exp_()  # [row, vocabulary]
-        expected_weight = linear(probabilities, head.weight.T)  # [row, hidden]
+        expected_weight = linear(odds, head.weight.T) / totals[:, None]  # [row, hidden]
         slopes = (head.weight[targets] - expected_weight[rows]) / temperature  # [target, hidden]
         ctx.save_for_backward(slopes, rows)
         ctx.states_shape = states.shape

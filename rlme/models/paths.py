@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlme.models.attention import AttentionOptions
 from rlme.models.head import Head
+from rlme.models.lean_layers import has_lean_layers, use_lean_layers, use_own_layers
 from rlme.models.loading import language_model
 from rlme.models.sharing import IMPLEMENTATION, LayerId, hidden_states
 from rlme.models.tree import TreeAttention, build_tree
@@ -35,8 +36,11 @@ _NO_SHORTCUTS = ForwardPath(shares_prefixes=False, has_separate_head=False)
 
 
 @torch.no_grad()
-def choose_path(model: Any, share_prefixes: bool) -> ForwardPath:
-    """Try the shortcuts. A model that can share prefixes is left switched to our attention."""
+def choose_path(model: Any, share_prefixes: bool, lean: bool = False) -> ForwardPath:
+    """Try the shortcuts. A model that can share prefixes is left switched to our attention.
+
+    Pass `lean` for a model that will compute on the CPU in float32, to try lean_layers.py on it too.
+    """
     if model.config.is_encoder_decoder:
         return _NO_SHORTCUTS
 
@@ -60,6 +64,8 @@ def choose_path(model: Any, share_prefixes: bool) -> ForwardPath:
     if not (is_known_head and _gives(logits_by_parts, expected, _tolerance(model))):
         return _NO_SHORTCUTS
     shares_prefixes = share_prefixes and config_allows_sharing(model.config) and _enable_sharing(model, expected)
+    if shares_prefixes and lean:
+        _try_lean_layers(model, expected)
     return ForwardPath(shares_prefixes, has_separate_head=True)
 
 
@@ -96,20 +102,34 @@ def _enable_sharing(model: Any, expected_logits: Tensor) -> bool:
 
     def logits_in_a_tree() -> Tensor:
         decoder.set_attn_implementation(IMPLEMENTATION)
-        tree = build_tree([_PROBE_SIBLING, _PROBE])
-        attention = TreeAttention(tree, model.device)
-
-        def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            windows.add(options.window)
-            return attention(layer, query, key, value, options)
-
-        return Head.of(model)(hidden_states(model, tree.tokens, tree.depths, attend)[tree.paths[_PROBE]])
+        return _probe_in_a_tree(model, windows)
 
     # The probe is shorter than any window, so its logits cannot show that a layer kept one from us.
     if _gives(logits_in_a_tree, expected_logits, _tolerance(model)) and windows == _stated_windows(decoder.config):
         return True
     decoder.set_attn_implementation(original_implementation)
     return False
+
+
+def _try_lean_layers(model: Any, expected_logits: Tensor) -> None:
+    decoder = language_model(model)
+    if not has_lean_layers(decoder):
+        return
+    use_lean_layers(decoder)
+    if not _gives(lambda: _probe_in_a_tree(model, set()), expected_logits, _FLOAT32_TOLERANCE):
+        use_own_layers(decoder)
+
+
+def _probe_in_a_tree(model: Any, windows: set[int | None]) -> Tensor:
+    """Return the probe's logits, and add to `windows` those that the layers asked for."""
+    tree = build_tree([_PROBE_SIBLING, _PROBE])
+    attention = TreeAttention(tree, model.device)
+
+    def attend(layer: LayerId, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        windows.add(options.window)
+        return attention(layer, query, key, value, options)
+
+    return Head.of(model)(hidden_states(model, tree.tokens, tree.depths, attend)[tree.paths[_PROBE]])
 
 
 def _stated_windows(config: Any) -> set[int | None]:

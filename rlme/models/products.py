@@ -4,10 +4,16 @@
 what torch picks by itself. The `float32_` products take 16-bit numbers and do not round the result.
 """
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# oneDNN compiles a kernel for each new shape, which takes 0.7 ms and 0.6 MB. By default it keeps 1,024 of them.
+# A pass needs about 10, and hardly two passes have the same number of rows.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "48")  # torch's own cache of the same
 
 _TYPICAL_ROWS = 32  # the batch size that oneDNN chooses a weight's layout for
 _WEIGHT_ROWS_AT_ONCE = 8192  # that are copied to float32, on a device that needs a copy
@@ -33,14 +39,13 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(rows, weight, bias)
 
 
-def float32_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Compute `left @ right` in float32, with no gradient. Their leading dimensions are equal."""
-    if left.dtype == torch.float32 or not left.is_cuda:
-        return left.float() @ right.float()
-    left_matrices = left.reshape(-1, *left.shape[-2:])
-    right_matrices = right.reshape(-1, *right.shape[-2:])
-    products = torch.bmm(left_matrices, right_matrices, out_dtype=torch.float32)
-    return products.view(*left.shape[:-1], -1)
+def float32_bmm(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two batches of matrices in float32, with no gradient."""
+    if left.dtype == torch.float32:
+        return torch.bmm(left, right)
+    if left.is_cuda:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
 
 
 def float32_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,7 +69,7 @@ class _Float32Linear(torch.autograd.Function):
         ctx.save_for_backward(rows, weight)
         if rows.is_cuda:
             return torch.mm(rows, weight.T, out_dtype=torch.float32)
-        return torch.cat([float32_matmul(rows, part.T) for part in weight.split(_WEIGHT_ROWS_AT_ONCE)], 1)
+        return torch.cat([rows.float() @ part.float().T for part in weight.split(_WEIGHT_ROWS_AT_ONCE)], 1)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:

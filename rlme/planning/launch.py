@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rlme.cluster.engine_pool import EnginePool
 from rlme.cluster.hardware import Hardware, this_machine, with_first_card
+from rlme.cluster.hosts import Host
 from rlme.cluster.learner_pool import LearnerPool
 from rlme.cluster.placement import JudgeModel, Placement
 from rlme.cluster.startup import start_workers
@@ -28,10 +29,15 @@ class Models:
 
 @contextmanager
 def load_models(
-    placement: Placement, context: RewardContext, *, on_ray: bool, on_cluster: bool = False
+    placement: Placement,
+    context: RewardContext,
+    *,
+    on_ray: bool,
+    on_cluster: bool = False,
+    spare_host: Host | None = None,
 ) -> Iterator[Models]:
     """Start the placement's workers, and give each model that a reward asked for its engine."""
-    with start_workers(placement, context.warn, on_ray=on_ray, on_cluster=on_cluster) as workers:
+    with start_workers(placement, context.warn, on_ray=on_ray, on_cluster=on_cluster, spare_host=spare_host) as workers:
         engines = EnginePool(_with_role("rollout", workers))
         judge_workers = iter(_with_role("judge", workers))  # in the order of `judges_to_place`
         for handle in context.handles.values():

@@ -300,7 +300,7 @@ def _training_pass_memory(config: Config, device: Device, size: ModelSize, promp
     logits = _logits_at_once(device, size, reply_tokens)
     if number == _FLOAT32 and not trains_all and not size.caps_logits:
         # `_FrozenHead` takes quarter chunks, and makes no gradient of the logits.
-        in_the_head = 2 * min(logits, _logits_at_once(device, size, math.inf) / 4)
+        in_the_head = min(logits, _logits_at_once(device, size, math.inf) / 4)
     else:
         in_the_head = (5 if size.caps_logits else 3) * logits
 

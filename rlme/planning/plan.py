@@ -4,12 +4,14 @@ Loading takes minutes, so every mistake that can be found without weights is fou
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rlme.cluster.hardware import Hardware, find_hardware
+from rlme.cluster.hardware import Hardware, asks_for_gpus, describe_hardware, joined_cluster
+from rlme.cluster.head_start import head_start
+from rlme.cluster.hosts import Host
 from rlme.cluster.placement import Placement
 from rlme.config import Config, Flags
 from rlme.core import UserError
@@ -48,6 +50,7 @@ class Plan:
     hardware: Hardware
     engine_reason: str
     placement: Placement  # each job's config has numbers for the sizes that `config` leaves at auto
+    spare_host: Host | None = None  # a process that was started early, for the learner
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -65,6 +68,7 @@ class Plan:
             self.rewards.context,
             on_ray=self.config.cluster.ray,
             on_cluster=self.hardware.is_cluster,
+            spare_host=self.spare_host,
         )
 
 
@@ -78,9 +82,11 @@ def make_plan(
     trains: bool = True,
     dry_run: bool = False,
     is_audited: bool = False,
+    starts_early: bool = False,
 ) -> Iterator[Plan]:
     """Plan a run, or with `trains=False` only an audit. A resumed run `is_audited`, and reads no pairs.
 
+    A plan that will be carried out at once `starts_early`: the learner's process starts while it is made.
     The rewards stay started, and a cluster stays joined, until the `with` block ends.
     """
     config = with_second_judge(config)
@@ -88,14 +94,18 @@ def make_plan(
     check_reward_settings(config)  # before the slow imports
     tracking = Tracking([*config.log.to, *objects.callbacks])
 
-    with find_hardware(config, dry_run) as hardware:
-        if hardware.shortage:
+    with joined_cluster(config) as is_cluster, ExitStack() as stack:
+        # Counting the GPUs takes a slow import. It comes this early only to tell of a shortage first.
+        hardware = describe_hardware(config, is_cluster, dry_run) if asks_for_gpus(config) else None
+        if hardware and hardware.shortage:
             display.warn(f"{hardware.shortage} This dry run plans for the GPUs that it asks for.")
 
         problems, held_out_problems = load_splits(config, objects.data, objects.eval_data, display.warn)
         problems = with_labelled_share(problems, config.data.labelled_share)
         pairs = [] if is_audited else _read_pairs(config, objects, display)
 
+        spare_host = stack.enter_context(head_start(config)) if starts_early and not is_cluster else None
+        hardware = hardware or describe_hardware(config, is_cluster, dry_run)
         config = with_builtin_model(config)
         tokenizer = Tokenizer(config.model.name, config.model.trust_remote_code)
         tokenizer.architecture.check_trainable(tokenizer.name, tokenizer.model_config)
@@ -147,6 +157,7 @@ def make_plan(
                 hardware=hardware,
                 engine_reason=engine_reason,
                 placement=fit_workers(workload, display.warn, dry_run),
+                spare_host=spare_host,
             )
             for method in config.active_methods:
                 method.check_plan(plan)
