@@ -37,8 +37,8 @@ def _engine(config: Config, tokenizer: Tokenizer, sampler: str) -> Callable[[lis
     from rlme.engines.vllm_engine import VllmEngine
     from rlme.learner.policy import Policy
 
-    engine: Any = VllmEngine(config, 512) if sampler == "vLLM" else TransformersEngine(config)
     policy = Policy(config)
+    engine: Any = VllmEngine(config, 512) if sampler == "vLLM" else TransformersEngine(config, None, policy.base_model)
     for weight in policy.parameters.values():
         weight.data += 1e-6  # an adapter of zeros would be skipped
     engine.load(policy.weights())

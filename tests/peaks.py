@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from dataclasses import replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,7 +54,7 @@ def estimated_and_measured(config, role, prompt_tokens):
     """The peak of a worker's tensors in a step whose prompts and replies are all of the full length."""
     judges = [JudgeModel(config.model.name, "transformers", 10_000)]
     placement = place_workers(config, [Machine("here", 1, 0)], 0, 10_000, judges)
-    (job,) = [job for job in placement.jobs if job.role == role]
+    (job,) = [replace(job, is_guest=False) for job in placement.jobs if job.role == role]
     estimate = estimate_memory(job, Device("here", 0, 1), prompt_tokens).working - PROCESS
 
     rng = random.Random(0)

@@ -34,8 +34,18 @@ def head_start(config: Config) -> Iterator[Host | None]:
 
 def import_learner() -> None:
     """Import all that a learner needs. It runs on the host."""
-    # Imports make a great many objects that last, which the collector would search again and again.
+    with slow_imports():
+        import_module("rlme.learner.learner")
+        gc.freeze()  # they all last as long as the process
+
+
+@contextmanager
+def slow_imports() -> Iterator[None]:
+    """Pause the garbage collector, which would search the new modules' objects again and again."""
+    was_enabled = gc.isenabled()
     gc.disable()
-    import_module("rlme.learner.learner")
-    gc.freeze()
-    gc.enable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -19,7 +19,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -36,6 +36,9 @@ _PRIVATE_RAY = QUIET_RAY | {
     # At Ray's low priority, one busy program starves a thread that the others wait for.
     "RAY_worker_niceness": "0",
 }
+# The autoscaler, the forwarder of logs, and the dashboard, which runs even when it is off. `ray.init`
+# cannot leave them out. They take 50 MB each, and wake often enough to disturb the workers' threads.
+_UNNEEDED_PROGRAMS = {"monitor.py", "log_monitor.py", "dashboard.py"}
 # Ray puts Unix sockets below its temporary folder, and their paths are limited to about 100 bytes.
 _LONGEST_TEMP_PATH = 24
 
@@ -84,9 +87,18 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
             for process in psutil.Process().children(recursive=True):
                 if process not in earlier_children:
                     print(process.pid, file=janitor.stdin, flush=True)
+                    _end_if_unneeded(process)
             yield
         finally:
             ray.shutdown()
+
+
+def _end_if_unneeded(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        program = [Path(word).name for word in process.cmdline()[:3]]  # as in: python -u monitor.py
+        if _UNNEEDED_PROGRAMS.intersection(program):
+            process.kill()
+            process.wait()
 
 
 @cache

@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.activations import NewGELUActivation
 
 from rlme.core import Completion, LogprobQuery, Request, Sampling, Tokens
 from rlme.core.batching import padded_batches
 
 _DecoderRow = tuple[int, Tokens]  # the index of a query, and a target without its last token
+
+
+def fuse_activations(model: Any) -> None:
+    """flan-t5 spells its GELU out in eight operations. torch has the same function as one."""
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:
+            model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
 
 
 def score_seq2seq(model: Any, queries: Sequence[LogprobQuery], batch_tokens: int) -> list[list[float]]:

@@ -18,7 +18,7 @@ from rlme.core.batching import padded_batches
 from rlme.core.tokens import TokenPair, adapter_name
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.decoding import decode_plain, decode_shared
-from rlme.engines.seq2seq import score_seq2seq, write_seq2seq
+from rlme.engines.seq2seq import fuse_activations, score_seq2seq, write_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
 from rlme.models.devices import compute_dtype, device_for, is_float32_on_cpu, release_memory
 from rlme.models.loading import check_adapters_have_layers, load_model
@@ -47,6 +47,8 @@ class TransformersEngine:
         # A checkpoint's own top-k or repetition penalty must not apply.
         self.model.generation_config = GenerationConfig()
         self.path = choose_path(self.model, config.learner.share_prefixes, lean=is_float32_on_cpu(config))
+        if self.model.config.is_encoder_decoder:
+            fuse_activations(self.model)
         # An unusual architecture may read a layer's weight itself, which fails on a prepacked one.
         is_ordinary = self.path.shares_prefixes or self.model.config.model_type == "t5"
         self.layers = serve_linear_layers(self.model, prepack=is_ordinary, is_borrowed=base_model is not None)

@@ -43,8 +43,9 @@ class Policy:
         device = torch.device("cpu") if self.is_sharded else device_for(config)
         # Small updates vanish in 16 bits, so whatever trains is float32. PEFT makes adapters so.
         self.model = load_model(config.model, self.dtype if uses_lora else torch.float32, device, max_length)
-        # Under LoRA its weights never change, so an engine in this process can use them too.
-        self.base_model = twin_of(self.model) if uses_lora and not self.is_sharded else None
+        # Under LoRA its weights never change, so an engine that is a guest in this process can use them too.
+        may_lend = uses_lora and config.learner.workers == 1 and device.type != "cuda"
+        self.base_model = twin_of(self.model) if may_lend else None
         # Lean layers choose for themselves what to keep, which would undo recomputing.
         lean = is_float32_on_cpu(config) and not config.learner.recompute
         self.path = choose_path(self.model, config.learner.share_prefixes, lean)

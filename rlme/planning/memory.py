@@ -192,11 +192,14 @@ def _transformers_memory(job: Job, device: Device, size: ModelSize, prompt_token
     is_packed = not device.gpus and number == _FLOAT32 and _shares_prefixes(config, size)
     if size.is_tied and (is_packed or (job.role == "rollout" and not config.model.lora_rank)):
         weights += size.head_weights
-    resting = PROCESS + number * weights
+    resting = number * weights + (0 if job.is_guest else PROCESS)
 
     work = _scoring_memory(config, device, size, prompt_tokens)  # the policy's engine may be a judge too
     if job.role == "rollout":
         work = max(work, _sampling_memory(job, device, size, prompt_tokens))
+    if job.is_guest and job.role == "rollout" and config.model.lora_rank:  # it borrows the learner's weights
+        resting = number * _adapter_weights(config, size)
+        work += number * size.linear_weights if is_packed else 0
     return Memory(resting, resting + work)
 
 
@@ -340,4 +343,9 @@ def _kept_per_token(config: Config, device: Device, size: ModelSize) -> float:
     experts = (_FLOAT32 if trains_all else number) * _experts_width(size)  # autocast does not reach them
     attention = number * (2 * size.query_width + _copied_key_width(config, device, size))  # queries and outputs too
     recurrence = _FLOAT32 * _RECURRENT_KEPT * size.recurrent_width
+
+    is_float32_on_cpu = number == _FLOAT32 and not device.gpus
+    if size.has_lean_layers and is_float32_on_cpu and _shares_prefixes(config, size) and not config.learner.recompute:
+        linear = number * size.query_width  # the other layers' inputs are computed again
+        feed_forward = number * size.inner_width
     return norms + linear + feed_forward + experts + attention + recurrence

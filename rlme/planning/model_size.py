@@ -9,6 +9,7 @@ import torch
 from rlme.cluster.placement import Job
 from rlme.config.schema import ModelConfig
 from rlme.models.architectures import architecture_of, load_model_config
+from rlme.models.lean_layers import has_lean_layers
 from rlme.models.loading import adapted_layers, empty_model, language_model, tower_weights
 from rlme.models.paths import config_allows_sharing
 
@@ -33,6 +34,7 @@ class ModelSize:
     can_share_prefixes: bool
     has_fused_attention: bool
     has_fused_activation: bool
+    has_lean_layers: bool
     caps_logits: bool
     vocabulary: int
     hidden_size: int
@@ -85,6 +87,7 @@ def model_size(settings: ModelConfig) -> ModelSize:
         can_share_prefixes=config_allows_sharing(model_config) and not recurrent_layers,
         has_fused_attention=_has_fused_attention(modules, text_config),
         has_fused_activation=not any(type(module).__name__ in _STEPWISE_ACTIVATIONS for module in modules),
+        has_lean_layers=has_lean_layers(decoder),
         caps_logits=bool(getattr(text_config, "final_logit_softcapping", None)),
         vocabulary=head.weight.shape[0],
         hidden_size=text_config.hidden_size,

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from rlme.cluster.hardware import Hardware, asks_for_gpus, describe_hardware, joined_cluster
-from rlme.cluster.head_start import head_start
+from rlme.cluster.head_start import head_start, slow_imports
 from rlme.cluster.hosts import Host
 from rlme.cluster.placement import Placement
 from rlme.config import Config, Flags
@@ -105,9 +105,10 @@ def make_plan(
         pairs = [] if is_audited else _read_pairs(config, objects, display)
 
         spare_host = stack.enter_context(head_start(config)) if starts_early and not is_cluster else None
-        hardware = hardware or describe_hardware(config, is_cluster, dry_run)
-        config = with_builtin_model(config)
-        tokenizer = Tokenizer(config.model.name, config.model.trust_remote_code)
+        with slow_imports():
+            hardware = hardware or describe_hardware(config, is_cluster, dry_run)
+            config = with_builtin_model(config)
+            tokenizer = Tokenizer(config.model.name, config.model.trust_remote_code)
         tokenizer.architecture.check_trainable(tokenizer.name, tokenizer.model_config)
         config, engine_reason = choose_engine(
             config,

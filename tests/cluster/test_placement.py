@@ -203,3 +203,20 @@ def test_folders_are_carried_in_pieces_only_to_a_machine_that_does_not_see_them(
 def test_lora_in_float32_on_a_gpu_takes_the_transformers_engine():
     assert choose_engine(config_for("model"), 1, assume_vllm=True)[0].rollout.engine == "transformers"
     assert choose_engine(config_for("model", {"model.dtype": "auto"}), 1, assume_vllm=True)[0].rollout.engine == "vllm"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "guests"),
+    [
+        (0, {}, ["judge", "rollout"]),
+        (0, {"rollout.engine": "vllm"}, ["judge"]),
+        (0, {"rollout.workers": 2}, ["judge"]),
+        (0, {"rollout.overlap": 1}, []),
+        (0, {"learner.workers": 2}, []),
+        (1, {}, []),
+    ],
+)
+def test_only_engines_that_take_turns_with_one_learner_on_its_cores_are_its_guests(gpus, settings, guests):
+    config = config_for("model", {"rollout.engine": "transformers"} | settings)
+    placement = place_workers(config, [Machine("here", 8, gpus)], gpus, 512, [JudgeModel("judge", "transformers", 512)])
+    assert [job.role for job in placement.jobs if job.is_guest] == guests

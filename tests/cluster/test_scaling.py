@@ -68,7 +68,8 @@ def test_a_placement_group_gives_each_pair_its_gpu_and_busy_gpus_are_not_waited_
             train(settings, reward=letters, ray=True)
 
 
-def test_with_overlap_a_step_is_drawn_by_the_weights_of_one_update_before(train, monkeypatch):
+@pytest.mark.parametrize("overlap", [True, 3])
+def test_with_overlap_a_step_is_drawn_by_the_weights_of_so_many_updates_before(train, monkeypatch, overlap):
     update, versions, gaps = Learner.update, [], []
 
     def comparing(self, groups, step):
@@ -76,19 +77,20 @@ def test_with_overlap_a_step_is_drawn_by_the_weights_of_one_update_before(train,
         earlier.policy.model.load_state_dict(self.policy.model.state_dict())
         versions.append(earlier)
         samples = [sample for group in groups for sample in group]
-        found = versions[max(0, step - 2)].policy.logprobs_without_gradient(samples)
+        found = versions[max(0, step - 1 - overlap)].policy.logprobs_without_gradient(samples)
         gaps.append(max(abs(sum(sample.engine_logprobs) - found[sample].sum()) for sample in samples))
         return update(self, groups, step)
 
     monkeypatch.setattr(Learner, "update", comparing)
-    run = train(OVERLAP | STEADY, reward=letters, steps=4)
-    assert len(gaps) == 4 and max(gaps) < 1e-3
-    assert [line["staleness"] for line in run.metrics] == [0, 1, 1, 1]
+    run = train({"rollout.overlap": overlap} | STEADY, reward=letters, steps=6)
+    assert len(gaps) == 6 and max(gaps) < 1e-3
+    assert [line["staleness"] for line in run.metrics] == [min(done, overlap) for done in range(6)]
     assert run.metrics[0]["logprob_gap"] < 1e-4 < min(line["logprob_gap"] for line in run.metrics[1:])
 
 
 def test_an_overlapped_run_learns_and_resumes_bit_for_bit(train, tmp_path):
-    settings, calls = OVERLAP | {"rollout.samples": 8, "learner.learning_rate": 0.005, "rollout.resample": 1}, []
+    settings = {"rollout.overlap": 2, "rollout.samples": 8, "learner.learning_rate": 0.005, "rollout.resample": 1}
+    calls = []
     whole = train(settings, reward=letters, steps=60)
     rewards = [line["reward"] for line in whole.metrics]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.3

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -12,8 +13,10 @@ import pytest
 from helpers import assert_same_run, config_for, launch, tiny_flags, wait_for, workers_for
 
 import rlme
+from rlme.cluster.engine_pool import EnginePool
 from rlme.cluster.worker import Worker
 from rlme.config.schema import ClusterConfig
+from rlme.core import Request, Sampling
 from rlme.learner.learner import Learner
 
 SPY = """
@@ -59,12 +62,9 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_killed_workers_are_replaced_and_the_run_is_the_same(train, tiny, monkeypatch):
-    arguments = {"settings": {"checkpoint.every": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 4}
-    whole = train(**arguments)
+def kill_at(monkeypatch, countdown):
+    """Have each role's process die just before its nth call of a method."""
     call = Worker.call
-    # Each dies at this call of a method: the rollout worker once in a sync, and once with trained weights to get back.
-    countdown = {("rollout", "load"): 2, ("rollout", "generate"): 5, ("judge", "score"): 4, ("learner", "update"): 4}
 
     def killing(self, method, *given):
         key = (self.job.role, method)
@@ -75,14 +75,59 @@ def test_killed_workers_are_replaced_and_the_run_is_the_same(train, tiny, monkey
         return call(self, method, *given)
 
     monkeypatch.setattr(Worker, "call", killing)
+
+
+def deaths(run):
+    return [warning for warning in run.info["warnings"] if "died" in warning]
+
+
+def test_killed_engines_are_replaced_and_redo_all_that_was_queued_with_the_same_weights(train, tiny, monkeypatch):
+    arguments = {"settings": {"rollout.overlap": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 6}
+    whole = train(**arguments)
+    kill_at(monkeypatch, {("rollout", "load"): 4, ("judge", "score"): 8})
     broken = train(**arguments, ray=True)
     assert_same_run(whole, broken)
-    assert {warning for warning in broken.info["warnings"] if "died" in warning} == {
-        "The rollout worker 1 died during the weight sync, and is being replaced.",
-        "The rollout worker 1 died during sampling, and is being replaced.",
-        "The judge worker 1 died during judging, and is being replaced.",
+    judge, rollout = sorted(deaths(broken))
+    assert judge == "The judge worker 1 died during judging, and is being replaced."
+    assert re.fullmatch("The rollout worker 1 died during (sampling|the weight sync), and is being replaced.", rollout)
+
+
+def test_the_learners_process_restarts_from_a_checkpoint_with_its_guests(train, tiny, monkeypatch):
+    arguments = {"settings": {"checkpoint.every": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 4}
+    whole = train(**arguments)
+    kill_at(monkeypatch, {("rollout", "load"): 4, ("learner", "update"): 5})
+    broken = train(**arguments, ray=True)
+    assert_same_run(whole, broken)
+    assert deaths(broken) == [
+        "The rollout worker 1 died during the weight sync, and restarts from step 2.",
         "The learner died during the update, and restarts from step 2.",
-    }
+    ]
+
+
+def test_an_engine_draws_ahead_while_another_is_held_up(tiny):
+    config = config_for(tiny(), {"rollout.engine": "transformers", "rollout.workers": 2})
+    sampling = Sampling(max_tokens=4, temperature=1.0, stop=())
+    requests = [Request((5, 6, 7), (1, 2)), Request((8, 9, 10), (3, 4))]
+    with workers_for(config) as (held_up, free):
+        engines = EnginePool([held_up, free])
+        expected = engines.generate(requests, sampling)
+        os.kill(held_up.pid, signal.SIGSTOP)
+        steps = [engines.begin_generate(requests, sampling) for _ in range(3)]
+        assert free.call("generate", requests[1:], sampling).result() == expected[1:]  # behind its three shares
+        os.kill(held_up.pid, signal.SIGCONT)
+        assert [step.result() for step in steps] == [expected] * 3
+
+
+def test_a_run_that_is_refused_after_its_head_start_leaves_no_process_and_no_folder(tiny, tmp_path):
+    process = launch(*tiny_flags(tiny()), "--set", "rollout.max_tokens=9999", "--out", tmp_path / "run")
+    family = set()
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family |= set(process.children(recursive=True))
+        time.sleep(0.1)
+    assert (process.returncode, len(process.communicate()[0].strip().splitlines())) == (2, 1)
+    assert family and survivors(family) == []
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_stuck_or_lost_worker_ends_the_wait_with_its_name_and_its_phase(tiny):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import config_for
@@ -18,6 +19,9 @@ class SeedEngine:
 
     def generate(self, requests, sampling):
         return [[self.complete(seed) for seed in request.seeds] for request in requests]
+
+    def begin_generate(self, requests, sampling):
+        return SimpleNamespace(result=lambda: self.generate(requests, sampling))
 
     def complete(self, seed):
         tokens = (4 + seed % 491, 4 + seed % 487, 9 if seed % 2 else END)
@@ -63,9 +67,13 @@ def test_prompts_draw_the_same_episodes_together_or_apart(sampler, prompts):
 
 
 def test_prefetched_episodes_survive_a_checkpoint_and_are_marked_stale(sampler, prompts):
-    before, after = TrainingRollouts(sampler, prompts), TrainingRollouts(sampler, prompts)
-    fresh = before.for_step(3)
-    before.prefetch(3)
-    after.restore(json.loads(json.dumps(before.state())))
-    assert after.for_step(3) == [[replace(episode, staleness=1) for episode in group] for group in fresh]
-    assert after.for_step(3) == fresh
+    sampler = replace(sampler, config=sampler.config.changed({"rollout.overlap": 2}))
+    before, after = (TrainingRollouts(sampler, prompts, sampler.engine) for _ in range(2))
+    fresh = {step: before.for_step(step) for step in (2, 3, 4)}
+    before.prefetch(1)
+    snapshot = before.snapshot()
+    before.for_step(2)  # which must not change what was noted
+    after.restore(json.loads(json.dumps(snapshot())))
+    for step, staleness in ((2, 1), (3, 2), (4, 0)):
+        stale = [[replace(episode, staleness=staleness) for episode in group] for group in fresh[step]]
+        assert after.for_step(step) == stale

@@ -55,7 +55,7 @@ def test_saved_settings_repeat_the_run(train, tiny, tmp_path):
     assert_same_training(first, rlme.train(setup=first.path / "config.toml", out=tmp_path / "again"))
 
 
-def test_on_ray_each_model_is_an_actor_and_the_run_is_the_same(train, tiny, capfd):
+def test_on_ray_the_run_is_the_same_and_leaves_no_process(train, tiny, capfd):
     arguments = {"reward": [Judge(), lambda sample: letters(sample)], "judge": tiny("t5")}
     local = train(**arguments)
     earlier = set(psutil.Process().children(recursive=True))
