@@ -88,12 +88,17 @@ def test_with_overlap_a_step_is_drawn_by_the_weights_of_so_many_updates_before(t
     assert run.metrics[0]["logprob_gap"] < 1e-4 < min(line["logprob_gap"] for line in run.metrics[1:])
 
 
-def test_an_overlapped_run_learns_and_resumes_bit_for_bit(train, tmp_path):
-    settings = {"rollout.overlap": 2, "rollout.samples": 8, "learner.learning_rate": 0.005, "rollout.resample": 1}
-    calls = []
-    whole = train(settings, reward=letters, steps=60)
-    rewards = [line["reward"] for line in whole.metrics]
+def test_an_overlapped_run_learns(train):
+    settings = OVERLAP | {"rollout.samples": 8, "learner.learning_rate": 0.005, "rollout.resample": 1}
+    rewards = [line["reward"] for line in train(settings, reward=letters, steps=60).metrics]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.3
+
+
+@pytest.mark.parametrize(("overlap", "resample"), [(1, 1), (3, 0)])
+def test_an_overlapped_run_resumes_bit_for_bit(train, tmp_path, overlap, resample):
+    settings = {"rollout.overlap": overlap, "rollout.resample": resample, "rollout.samples": 8}
+    whole = train(settings, reward=letters, steps=12)
+    calls = []
 
     def interrupted(sample):
         calls.append(None)
@@ -103,7 +108,7 @@ def test_an_overlapped_run_learns_and_resumes_bit_for_bit(train, tmp_path):
 
     interrupted.__name__ = "letters"
     with pytest.raises(KeyboardInterrupt):
-        train(settings, reward=interrupted, steps=60)
+        train(settings, reward=interrupted, steps=12)
     assert_same_run(whole, rlme.train(resume=tmp_path / "run1", reward=letters))
 
 

@@ -25,7 +25,7 @@ def limit_passes_to(tokens, model):
         if outputs.shape[1] > tokens:
             outputs.register_hook(fail) if outputs.requires_grad else fail()
 
-    model.model.layers[1].input_layernorm.register_forward_hook(check)
+    model.model.layers[0].register_forward_hook(check)
 
 
 @pytest.mark.parametrize("kl", [0.0, 0.1])
