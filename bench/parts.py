@@ -45,6 +45,8 @@ def _engine(config: Config, tokenizer: Tokenizer, sampler: str) -> Callable[[lis
 
     def draw(prompts: list[Any], max_tokens: int) -> int:
         requests = [Request(prompt, tuple(random.sample(range(10**9), config.rollout.samples))) for prompt in prompts]
+        if sampler == "rlme":
+            engine.sleep()  # so that it folds the adapter in again, as at each step of training
         # vLLM refuses a stop token that the model does not have.
         stop = tuple(token for token in tokenizer.stop_tokens if token < tokenizer.model_config.vocab_size)
         groups = engine.generate(requests, Sampling(max_tokens, 1.0, stop))

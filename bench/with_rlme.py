@@ -47,7 +47,8 @@ def train_beside_estimate(settings: Settings, out: str) -> dict[str, Any]:
     if plan.config.rollout.engine == "vllm":  # it has a process of its own
         estimate = learner.working
     else:
-        estimate = max(learner.working + engine.resting, learner.resting + engine.working) - PROCESS  # they share one
+        estimate = max(learner.working + engine.resting, learner.resting + engine.working)
+        estimate -= 0 if engine_job.is_guest else PROCESS  # they share one
     return train(settings, out) | {
         "estimate_gb": estimate / 1e9,
         "micro_batch": f"{learner_job.config.micro_batch_tokens} tokens",

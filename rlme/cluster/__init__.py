@@ -10,5 +10,5 @@ Every Ray call is in this package. A run passes through it in this order:
     learner_pool    updates the weights and sends them to the engines, at every step
 
 The pools call each model through a `worker.Worker`. It lives on one of the `hosts`, and `files`
-carries folders to it where that is on another machine. `heap` tunes the allocator of its process.
+carries folders to it where that is on another machine. `heap` tunes the memory of its process.
 """

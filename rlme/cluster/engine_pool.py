@@ -5,7 +5,6 @@ gives it new weights after each update.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from rlme.cluster.worker import Worker, WorkerFuture, wait_in_turn
@@ -38,7 +37,6 @@ class EnginePool:
             token_counts.append(len(request.prompt) + reply_tokens)
         future = self._split_over_workers("generate", requests, token_counts, sampling)
 
-        @cache
         def wait() -> list[list[Completion]]:
             groups = future.result()
             # With fewer requests than workers, the last workers had nothing to do.

@@ -1,6 +1,7 @@
-"""Tells glibc's allocator when a worker's freed memory should go back to the system. Elsewhere it does nothing."""
+"""Tells a worker's process which memory to hold on to. The parts for glibc's allocator do nothing without it."""
 
 import ctypes
+import os
 import platform
 
 _TRIM_THRESHOLD = -1  # the numbers of two of mallopt's parameters
@@ -19,3 +20,12 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN compiles a kernel for each new shape, in 0.7 ms and 0.6 MB, and by default keeps 1,024 of them.
+
+    A pass needs about ten, and hardly two passes have the same number of rows. Call this before the first.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "48")  # torch's own cache of the same

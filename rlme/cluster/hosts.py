@@ -19,6 +19,7 @@ import time
 import traceback
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
@@ -94,6 +95,7 @@ class _Holder:
     def run(self, method: str, *arguments: Any) -> TimedResult:
         if method == "guest":
             name, *call = arguments
+            assert self.worker, "the learner must be built before its guests"
             return self.guests.setdefault(name, _Holder(self.worker)).run(*call)
 
         start_time = time.monotonic()
@@ -110,6 +112,7 @@ class _Holder:
 
     def _build(self, worker_class: str, *arguments: Any) -> int:
         """Make the worker, and return the id of its process."""
+        heap.keep_few_kernels()
         if self.learner and self.role == "rollout":
             arguments = (*arguments, self.learner.lend_base_model())
         self.worker = pkgutil.resolve_name(worker_class)(*arguments)
@@ -226,6 +229,10 @@ class ChildHost(Host):
     def call(self, method: str, *arguments: Any) -> HostFuture:
         self.last_call = self.caller.submit(self._ask_child, method, *arguments)
         return self.last_call
+
+    def share(self, value: Any) -> Any:
+        """A call is sent only when its turn comes, and by then the learner may have changed its weights in place."""
+        return deepcopy(value)
 
     def stop(self) -> None:
         is_busy = self.last_call is not None and not self.last_call.done()

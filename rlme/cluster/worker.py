@@ -12,10 +12,11 @@ sample, with new weights between them, and each step is drawn by the weights tha
 """
 
 import concurrent.futures
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,10 @@ class LearnerLost(WorkerLost):
     """A worker died with a learner's state, or a link to it. Only a checkpoint brings that back."""
 
 
+class WorkerStuck(RlmeError):
+    """A call outlasted its deadline."""
+
+
 class WorkerFuture:
     """A call that a worker has begun."""
 
@@ -71,12 +76,20 @@ class WorkerFuture:
 
 @dataclass
 class _Call:
-    """All that it takes to begin a call again on a new host, and in the end its result."""
+    """All that it takes to begin a call again on a new host, and in the end how it went."""
 
     method: str
     arguments: Sequence[Any]
     future: HostFuture
-    result: TimedResult | None = None
+    outcome: TimedResult | Exception | None = None
+
+
+@dataclass
+class _Queue:
+    """The calls whose outcome is not yet known, the oldest first. A user's reward may call from several threads."""
+
+    calls: deque[_Call] = field(default_factory=deque)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Worker:
@@ -105,8 +118,8 @@ class Worker:
         self.limits = job.config.cluster
         self.seconds = 0.0  # that the last call took inside the worker
         self._file_runner: files.Runner = self.run if is_remote else files.run_here
-        self._unfinished: deque[_Call] = deque()  # the oldest first
-        self._loaded_weights: Any = None  # what a replacement must serve before it redoes those
+        self._queue = _Queue()
+        self._loaded_weights: Any = None  # what a replacement must serve before it redoes the queue
         self.host = first_host or make_host()
 
     def begin_loading(self) -> WorkerFuture:
@@ -127,15 +140,19 @@ class Worker:
 
     def call(self, method: str, *arguments: Any) -> WorkerFuture:
         """Begin a call of one of the learner's or the engine's methods."""
-        call = _Call(method, arguments, self.host.call(method, *arguments))
-        unfinished = self._unfinished  # a restart makes a new one, out of reach of whoever still waits here
-        unfinished.append(call)
+        queue = self._queue  # a restart makes a new one, out of reach of whoever still waits here
+        with queue.lock:
+            call = _Call(method, arguments, self.host.call(method, *arguments))
+            queue.calls.append(call)
 
         def wait() -> Any:
-            while call.result is None:
-                self._finish_oldest(unfinished)
-            self.seconds = call.result.seconds
-            return call.result.value
+            with queue.lock:
+                while call.outcome is None:
+                    self._finish_oldest(queue.calls)
+            if isinstance(call.outcome, Exception):
+                raise call.outcome
+            self.seconds = call.outcome.seconds
+            return call.outcome.value
 
         return WorkerFuture(wait)
 
@@ -156,24 +173,29 @@ class Worker:
         """Move to a new host, which has no model until `begin_loading`."""
         self.stop()
         self.host = self.make_host()
-        self._unfinished = deque()
+        self._queue = _Queue()
 
     def stop(self) -> None:
         self.host.stop()
 
-    def _finish_oldest(self, unfinished: deque[_Call]) -> None:
-        """Wait for the oldest call. After Ctrl-C it is still there to be waited for."""
-        if not unfinished:
-            raise RlmeError(f"The {self.name} has failed at this work already.")
-        call = unfinished[0]
-        try:
-            call.result = self._wait_or_redo(call)
-        except Exception:
-            unfinished.popleft()
-            raise
-        unfinished.popleft()
-        if call.method == "load":
+    def _finish_oldest(self, calls: deque[_Call]) -> None:
+        """Wait for the oldest call. After Ctrl-C it is still there to be waited for.
+
+        Its error is for whoever waits for that call, unless it spoils the later ones too.
+        """
+        call = calls[0]
+        if call.outcome is None:
+            try:
+                call.outcome = self._wait_or_redo(call)
+            except Exception as error:
+                call.outcome = error
+        if call.method == "load" and not isinstance(call.outcome, Exception):
             self._loaded_weights = call.arguments[0]
+        calls.popleft()
+
+        spoils_later_calls = call.method == "load" or isinstance(call.outcome, WorkerLost | WorkerStuck)
+        if isinstance(call.outcome, Exception) and spoils_later_calls:
+            raise call.outcome
 
     def _wait_or_redo(self, call: _Call) -> TimedResult:
         """An engine keeps no state but its weights, so if it dies a new one redoes the work."""
@@ -198,7 +220,7 @@ class Worker:
         self.begin_loading().result()
         if self._loaded_weights is not None:
             self._wait("load", self.host.call("load", self._loaded_weights))
-        for call in self._unfinished:
+        for call in self._queue.calls:
             call.future = self.host.call(call.method, *call.arguments)
 
     def _wait(self, method: str, future: HostFuture) -> TimedResult:
@@ -207,7 +229,7 @@ class Worker:
         try:
             return future.result(self.limits.timeout)
         except TimeoutError:
-            raise RlmeError(
+            raise WorkerStuck(
                 f"The {self.name} did not finish {phase} within {self.limits.timeout:g} seconds. "
                 "If it is slow and not stuck, raise cluster.timeout."
             ) from None

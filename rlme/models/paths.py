@@ -116,7 +116,9 @@ def _try_lean_layers(model: Any, expected_logits: Tensor) -> None:
     if not has_lean_layers(decoder):
         return
     use_lean_layers(decoder)
-    if not _gives(lambda: _probe_in_a_tree(model, set()), expected_logits, _FLOAT32_TOLERANCE):
+    windows: set[int | None] = set()
+    gives_its_logits = _gives(lambda: _probe_in_a_tree(model, windows), expected_logits, _FLOAT32_TOLERANCE)
+    if not gives_its_logits or windows != _stated_windows(decoder.config):
         use_own_layers(decoder)
 
 

@@ -4,16 +4,10 @@
 what torch picks by itself. The `float32_` products take 16-bit numbers and do not round the result.
 """
 
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
-
-# oneDNN compiles a kernel for each new shape, which takes 0.7 ms and 0.6 MB. By default it keeps 1,024 of them.
-# A pass needs about 10, and hardly two passes have the same number of rows.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "48")  # torch's own cache of the same
 
 _TYPICAL_ROWS = 32  # the batch size that oneDNN chooses a weight's layout for
 _WEIGHT_ROWS_AT_ONCE = 8192  # that are copied to float32, on a device that needs a copy

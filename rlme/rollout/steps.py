@@ -72,8 +72,12 @@ class TrainingRollouts:
         for group in state:
             groups.append([Completion(tuple(tokens), tuple(logprobs), finish) for tokens, logprobs, finish in group])
         size = self._config.rollout.prompts
-        self._ahead = [groups[start : start + size].copy for start in range(0, len(groups), size)]
+        self._ahead = [_finished_draw(groups[start : start + size]) for start in range(0, len(groups), size)]
 
     def _prompts_of(self, step: int, order_seed: int) -> list[Prompt]:
         rows = batch_indices(len(self._prompts), self._config.rollout.prompts, order_seed, step)
         return [self._prompts[row] for row in rows]
+
+
+def _finished_draw(groups: list[list[Completion]]) -> Draw:
+    return lambda: groups

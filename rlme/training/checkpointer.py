@@ -64,9 +64,13 @@ class Checkpointer:
     def discard_snapshot(self) -> None:
         self._snapshot = None
 
+    @property
+    def has_unsaved_step(self) -> bool:
+        return self._snapshot is not None and self._snapshot.step > self._saved_step
+
     def save_checkpoint(self) -> None:
         """Save the snapshot, if there is one. No step is saved twice: replacing it would risk having none."""
-        if self._snapshot is None or self._snapshot.step <= self._saved_step:
+        if self._snapshot is None or not self.has_unsaved_step:
             return
         self._writer.flush_logs()
         keep = self._plan.config.checkpoint.keep

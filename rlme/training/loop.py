@@ -48,7 +48,7 @@ def run_steps(
         # 4. Update
         recorder.hold_interrupts()  # until this step is recorded, so that weights and logs agree
         with recorder.phase("update", on_workers=True):
-            rollouts.prefetch(step)
+            rollouts.prefetch(step)  # unless that was done above
             batch.metrics |= learners.update(sequences, step)
 
         # 5. Publish

@@ -161,6 +161,8 @@ class Session:
                     checkpointer.save_final_model()
                 raise
             except (KeyboardInterrupt, AccountError):
+                if checkpointer.has_unsaved_step:
+                    self.display.say("Saving once the workers are free. Ctrl-C now stops without saving.")
                 with suppress(RlmeError):  # the signal may have reached the learner too
                     checkpointer.save_checkpoint()
                 raise

@@ -52,6 +52,7 @@ def test_a_layer_that_computes_something_else_is_left_as_it_is(tiny, monkeypatch
     from transformers.models.llama.modeling_llama import LlamaMLP
 
     assert not is_lean(Learner(config_for(tiny(hidden_act="gelu"))))
+    assert not is_lean(Learner(config_for(tiny(sliding_window=8, layer_types=["full_attention"] * 2))))
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, rows: 2 * forward(mlp, rows))
     learner = Learner(config_for(tiny()))
