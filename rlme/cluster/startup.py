@@ -65,7 +65,7 @@ def start_workers(
 def _loading_rounds(placement: Placement) -> list[list[Job]]:
     """Jobs that may load at once. Those on one GPU take turns: vLLM sizes its cache by what is free."""
     if not placement.devices[0].gpus:
-        return [placement.jobs]
+        return [sorted(placement.jobs, key=lambda job: job.is_guest)]  # a guest loads after its learner
     rounds = []
     for one_from_each_device in zip_longest(*(device.jobs for device in placement.devices)):
         rounds.append([job for job in one_from_each_device if job])
