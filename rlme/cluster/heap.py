@@ -8,6 +8,10 @@ _TRIM_THRESHOLD = -1  # the numbers of two of mallopt's parameters
 _MMAP_THRESHOLD = -3
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
+# glibc's caches of small chunks keep freed tensors from merging with their neighbours, so the heap
+# grows in fragments. They can be turned off only as a process starts.
+STARTING_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
 
 def keep_freed_memory() -> None:
     """Have each pass use the memory of the one before. Fresh pages would each cost a page fault."""

@@ -106,6 +106,8 @@ class _Holder:
                 value = self._build(*arguments[1:])
             elif ":" in method:
                 value = pkgutil.resolve_name(method)(*arguments)
+            elif method == "load" and self.learner:
+                value = self.worker.load(self.learner.weights())
             else:
                 value = getattr(self.worker, method)(*arguments)
         return TimedResult(value, time.monotonic() - start_time)

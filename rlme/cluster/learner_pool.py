@@ -50,6 +50,11 @@ class LearnerPool:
 
     def publish(self) -> None:
         """Have the engines serve the weights as they are now, in every call that begins after this."""
+        first_engine, *other_engines = self.engines.workers
+        if first_engine.job.is_guest and not other_engines:
+            first_engine.call("load", None).result()  # a guest takes them from its learner, with no trip through Ray
+            return
+
         weights = self._call_all("weights")
         futures = self.engines.begin_load(weights)
         if self.transfer == "nccl":

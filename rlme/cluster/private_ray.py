@@ -25,6 +25,8 @@ from pathlib import Path
 
 import psutil
 
+from rlme.cluster import heap
+
 # For any Ray that rlme starts or joins.
 QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -65,6 +67,8 @@ def private_ray(gpus: int | None = None) -> Iterator[None]:
         "PYTHONUSERBASE": site.getuserbase(),  # packages in the real home must still be found
         "TMPDIR": temp_folder,  # workers end by being killed, and so leave their temporary files
     }
+    for name, value in heap.STARTING_ENVIRONMENT.items():
+        variables[name] = os.environ.get(name, value)
     with _start_janitor(temp_folder) as janitor:
         earlier_children = psutil.Process().children(recursive=True)
         try:
