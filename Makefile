@@ -5,7 +5,7 @@ PYTHON ?= python3
 RECIPE ?= rlme_concise
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 COMMA := ,
-EXTRAS := dev,tensorboard,wandb$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
+EXTRAS := dev,quantize,tensorboard,wandb$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
 PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 
 # For a GPU machine with no network: its version of Python, and what it lacks beside its own torch and transformers.

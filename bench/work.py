@@ -8,7 +8,8 @@ from typing import Any
 
 from rlme.cluster.hardware import Hardware, this_machine
 from rlme.config import Config, Flags, resolve
-from rlme.data.dataset import batch_indices, load_splits
+from rlme.data.dataset import load_splits
+from rlme.data.order import batch_indices
 from rlme.data.prompts import Prompt, Prompts
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine

@@ -8,6 +8,7 @@ as an object, or by the name that pyproject.toml gives it under the entry points
 
 To write a reward that                  start from
     looks at one reply at a time        format_only.py
+    reads a column of the row           json_form.py
     needs the labels                    text_match.py
     compares the replies of a group     majority_vote.py
     reads the run's settings            overlong.py
@@ -17,9 +18,11 @@ To write a reward that                  start from
     asks a classifier                   reward_model.py
 """
 
+from .code_tests import Code
 from .coin import Random
 from .concise import Concise
 from .format_only import FormatOnly
+from .json_form import JsonSchema
 from .judge import Judge
 from .judge_prompt import Question
 from .majority_vote import MajorityVote
@@ -33,9 +36,11 @@ from .verifiable import Verifiable
 
 __all__ = [
     "F1",
+    "Code",
     "Concise",
     "ExactMatch",
     "FormatOnly",
+    "JsonSchema",
     "Judge",
     "MajorityVote",
     "OnTask",

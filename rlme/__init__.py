@@ -14,8 +14,8 @@ from rlme.core.system import refuse_windows as _refuse_windows
 from rlme.reward import Reward
 
 if TYPE_CHECKING:
+    from rlme.api import audit, compare, evaluate, export, report, score, sft, train
     from rlme.commands.for_trl import for_trl
-    from rlme.commands.train import train
     from rlme.run import Run
 
 __all__ = [
@@ -29,15 +29,22 @@ __all__ = [
     "Sample",
     "Score",
     "UserError",
+    "audit",
+    "compare",
+    "evaluate",
+    "export",
     "final_answer",
     "for_trl",
     "reference_answer",
+    "report",
+    "score",
+    "sft",
     "train",
 ]
 
 # These are imported at their first use, so that `import rlme` stays quick.
 _LAZY_MODULES = {
-    "train": "rlme.commands.train",
+    **dict.fromkeys(["audit", "compare", "evaluate", "export", "report", "score", "sft", "train"], "rlme.api"),
     "for_trl": "rlme.commands.for_trl",
     "Run": "rlme.run",
 }
@@ -51,3 +58,8 @@ def __getattr__(name: str) -> Any:
     if name != "Run":  # a run folder can be read anywhere
         _refuse_windows()
     return getattr(import_module(_LAZY_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    """So that a notebook completes the names that are not imported yet."""
+    return sorted({*globals(), *__all__})

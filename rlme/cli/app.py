@@ -12,6 +12,7 @@ from typer import Argument, Option
 from rlme.cli import options
 from rlme.cli.output import json_output
 from rlme.core import RlmeError, UserError
+from rlme.core.errors import describe_path_error
 from rlme.core.system import refuse_windows
 from rlme.core.terminal_text import printable, printable_json
 
@@ -41,8 +42,8 @@ def train(
     pairs: options.Pairs = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")] = None,
-    resume: Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")] = None,
+    out: options.Out = None,
+    resume: options.Resume = None,
     engine: options.Engine = None,
     workers: options.Workers = None,
     learners: options.Learners = None,
@@ -53,7 +54,7 @@ def train(
     stop_on_alarm: Annotated[bool, Option("--stop-on-alarm", help="Stop when the reward seems gamed.")] = False,
     log_to: options.LogTo = None,
     assignments: options.Set = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")] = False,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Train a model, and leave its curves, logs and weights in a run folder."""
     flags = options.to_flags(
@@ -90,6 +91,49 @@ def train(
 
 
 @app.command()
+def sft(
+    data: options.Data = None,
+    model: options.Model = None,
+    eval_data: options.EvalData = None,
+    setup: Annotated[str | None, Option(metavar="NAME|FILE", help="A model, data and sizes.")] = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data; 3 unless the steps are given.")] = None,
+    steps: Annotated[int | None, Option(help="Updates, in place of --epochs.")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in an update; else 8.")] = None,
+    seed: options.Seed = None,
+    out: options.Out = None,
+    resume: options.Resume = None,
+    engine: options.Engine = None,
+    learners: options.Learners = None,
+    address: options.Address = None,
+    no_ray: options.NoRay = False,
+    log_to: options.LogTo = None,
+    assignments: options.Set = None,
+    dry_run: options.DryRun = False,
+) -> None:
+    """Train a model to write the replies in a file: conversations, or prompts with replies."""
+    from rlme.commands.sft import sft
+    from rlme.planning.python_arguments import PythonObjects
+
+    flags = options.to_flags(
+        None,
+        setup,
+        assignments,
+        model=model,
+        data=data,
+        eval_data=eval_data,
+        steps=steps,
+        batch_size=batch_size,
+        seed=seed,
+        engine=engine,
+        learners=learners,
+        address=address,
+        no_ray=no_ray,
+        log_to=log_to,
+    )
+    sft(flags, PythonObjects(), epochs=epochs, out=out, resume=resume, dry_run=dry_run)
+
+
+@app.command()
 def audit(
     recipe: options.Recipe = None,
     setup: options.Setup = None,
@@ -110,6 +154,7 @@ def audit(
 ) -> None:
     """Show what a judge likes, and check it before training. The exit status is 1 where it is found not fit."""
     from rlme.commands.audit import audit
+    from rlme.planning.python_arguments import PythonObjects
 
     flags = options.to_flags(
         recipe,
@@ -129,7 +174,7 @@ def audit(
         no_ray=no_ray,
     )
     with json_output() if as_json else nullcontext() as add_line:
-        report = audit(flags)
+        report = audit(flags, PythonObjects())
         if add_line:
             add_line(report)
     raise typer.Exit(1 if report["fit"] is False else 0)
@@ -167,6 +212,8 @@ def compare(
     dry_run: Annotated[bool, Option("--dry-run", help="Check every recipe, and list the runs to do.")] = False,
 ) -> None:
     """Train recipes over seeds and compare them. Finished runs are skipped, and broken ones resumed."""
+    from rlme.config.files import DEFAULT_RECIPES
+
     flags = options.to_flags(
         None,
         setup,
@@ -189,14 +236,23 @@ def compare(
         monitor_judge=monitor_judge,
         log_to=log_to,
     )
-    recipes = recipes or ["rlvr", "rlme", "rlme_concise"]
-    for recipe in recipes:
+    for recipe in recipes or DEFAULT_RECIPES:
         _refuse_mistakes(replace(flags, recipe=recipe))
 
     from rlme.commands.compare import compare
+    from rlme.planning.python_arguments import PythonObjects
 
     curves = out.expanduser() / f"curves.{picture}"
-    compare(recipes, flags, seeds=seeds, curves=curves, target=target, smoothing=smooth, dry_run=dry_run)
+    compare(
+        recipes or [],
+        flags,
+        PythonObjects(),
+        seeds=seeds,
+        curves=curves,
+        target=target,
+        smoothing=smooth,
+        dry_run=dry_run,
+    )
 
 
 @app.command()
@@ -271,8 +327,6 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,
 ) -> None:
     """Measure greedy accuracy, avg@k, pass@k, majority vote and length, and each model's paired difference."""
-    if temperature == 0:
-        raise UserError("A greedy reply is always drawn. For that alone, pass --samples 0 in place of --temperature 0.")
     flags = options.to_flags(
         None,
         setup,
@@ -290,7 +344,7 @@ def evaluate(
     from rlme.commands.evaluate import EvalOptions, evaluate
 
     eval_options = EvalOptions(
-        datasets=list(dict.fromkeys(data or ())),
+        datasets={source: source for source in data or ()},
         size=size,
         samples=samples,
         chart=out,
@@ -316,6 +370,7 @@ def score(
 ) -> None:
     """Score replies from a file, and print a JSON line for each."""
     from rlme.commands.score import score
+    from rlme.planning.python_arguments import PythonObjects
 
     flags = options.to_flags(
         recipe,
@@ -329,7 +384,7 @@ def score(
         pairs=pairs,
     )
     with json_output() as add_line:
-        for line in score(file, flags):
+        for line in score(file, flags, PythonObjects()):
             add_line(line)
 
 
@@ -349,18 +404,51 @@ def data(
 
 
 @app.command()
+def chat(
+    model: Annotated[
+        str, Argument(metavar="RUN_OR_MODEL", help="A run, a checkpoint, a model's folder or a hub name.")
+    ],
+    untrained: Annotated[
+        bool, Option("--untrained", help="Show the untrained model's reply beside the run's.")
+    ] = False,
+    best: options.Best = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system turn, in place of the run's own.")] = None,
+    temperature: Annotated[float, Option(min=0, max=100, help="0 is greedy, as held-out replies are.")] = 0,
+    max_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = 512,
+    seed: Annotated[int | None, Option(help="Seed of sampled replies.")] = None,
+    assignments: options.Set = None,
+) -> None:
+    """Talk to a model, with the prompts that it was trained on. From a pipe, each line gets a line in reply."""
+    from rlme.commands.chat import ChatOptions, chat
+
+    flags = options.to_flags(None, None, assignments, system=system, max_tokens=max_tokens, seed=seed)
+    chat(model, flags, ChatOptions(temperature=temperature, shows_untrained=untrained, best=best))
+
+
+@app.command()
 def export(
     run: Annotated[Path, Argument(help="A finished run's folder, or a checkpoint in a run.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
-    best: Annotated[bool, Option("--best", help="The weights with the best held-out reading.")] = False,
+    best: options.Best = False,
+    push_to_hub: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="Also upload it to the Hugging Face hub.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Make a new repository public; else it is private.")] = False,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,
 ) -> None:
-    """Write a merged model that transformers and vLLM load as it is."""
+    """Write a merged model with its chat template and its card, which transformers and vLLM load as it is."""
     from rlme.commands.export import export
 
-    export(run.expanduser(), out.expanduser(), best=best, trust_remote_code=trust_remote_code)
+    export(
+        run.expanduser(),
+        out.expanduser(),
+        best=best,
+        trust_remote_code=trust_remote_code,
+        push_to_hub=push_to_hub,
+        public=public,
+    )
     _print_path(out)
 
 
@@ -395,7 +483,7 @@ def main() -> None:
     except OSError as error:
         if not error.filename:
             raise
-        _exit_with(f"Cannot use {error.filename}: {error.strerror}. Check that path and its permissions.", status=1)
+        _exit_with(describe_path_error(error), status=1)
 
 
 def _print_path(path: Path) -> None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from rlme.core.names import SETTING_OF_FLAG
+
 if TYPE_CHECKING:
     from rlme.config import Flags
 
@@ -14,10 +16,12 @@ Reward = Annotated[
     list[str] | None,
     Option(
         metavar="NAME[=WEIGHT]",
-        help="A name such as verifiable, judge, rubric or pairwise; module:object; or file.py:object. Repeatable.",
+        help="A name such as verifiable, judge, rubric or code; module:object; or file.py:object. Repeatable.",
     ),
 ]
-Model = Annotated[str | None, Option(metavar="NAME|DIR", help="The model to train.")]
+Model = Annotated[
+    str | None, Option(metavar="NAME|DIR", help="The model to train; also an earlier run, or a PEFT adapter.")
+]
 Judge = Annotated[
     list[str] | None,
     Option(metavar="NAME|DIR", help="The judge's model: also self (frozen), live or MODEL@URL. Repeat to average."),
@@ -30,9 +34,15 @@ Rubric = Annotated[
     str | None, Option(metavar="FILE", help="Criteria for the judge to check: one a line, or TOML with weights.")
 ]
 Data = Annotated[
-    str | None, Option(metavar="FILE|NAME", help="JSONL, JSON, CSV, TSV, xlsx, Parquet, txt, a dataset or a hub name.")
+    list[str] | None,
+    Option(
+        metavar="FILE[=WEIGHT]",
+        help="JSONL, JSON, CSV, TSV, xlsx, Parquet, txt, a dataset or a hub name. Repeat to mix.",
+    ),
 ]
-EvalData = Annotated[str | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data.")]
+EvalData = Annotated[
+    list[str] | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data. Repeatable.")
+]
 Pairs = Annotated[
     str | None, Option(metavar="FILE", help="Better and worse replies: prompt, chosen and rejected, or as in LLMBar.")
 ]
@@ -40,6 +50,10 @@ Seed = Annotated[int | None, Option(help="Seed of the order, the samples and the
 Engine = Annotated[str | None, Option(metavar="auto|vllm|transformers", help="What samples the replies.")]
 Address = Annotated[str | None, Option(metavar="HOST:PORT|auto", help="A Ray cluster to join, from one of its nodes.")]
 NoRay = Annotated[bool, Option("--no-ray", help="Run the same loop without Ray.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder; else a new one under runs/.")]
+Resume = Annotated[Path | None, Option(metavar="RUN", help="Go on from this run's last checkpoint.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and its memory; load no weights.")]
+Best = Annotated[bool, Option("--best", help="The weights with the best held-out reading.")]
 Steps = Annotated[int | None, Option(help="Rounds of sampling and updating.")]
 Workers = Annotated[int | None, Option(help="Engines that share the prompts.")]
 Learners = Annotated[int | None, Option(help="Learners that share a step's samples.")]
@@ -60,27 +74,6 @@ Keys = Annotated[
 Smooth = Annotated[int, Option(min=1, metavar="STEPS", help="Draw training figures as a mean over so many steps.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. Repeatable.")]
 
-# A flag that is not here, such as --steps, has its setting's own name.
-_SETTING_OF_FLAG = {
-    "model": "model.name",
-    "judge": "rewards.judge.model",
-    "question": "rewards.judge.question",
-    "rubric": "rewards.rubric.criteria",
-    "data": "data.train",
-    "eval_data": "data.eval",
-    "pairs": "audit.pairs",
-    "engine": "rollout.engine",
-    "workers": "rollout.workers",
-    "learners": "learner.workers",
-    "address": "cluster.address",
-    "monitor": "monitor.rewards",
-    "monitor_judge": "monitor.judge",
-    "stop_on_alarm": "monitor.stop",
-    "log_to": "log.to",
-    "temperature": "rollout.temperature",
-    "max_tokens": "rollout.max_tokens",
-}
-
 
 def to_flags(
     recipe: str | None, setup: str | None, assignments: list[str] | None, *, no_ray: bool = False, **arguments: Any
@@ -91,5 +84,5 @@ def to_flags(
     values: dict[str, Any] = {"cluster.ray": False if no_ray else None}
     for flag, value in arguments.items():
         is_given_once = isinstance(value, list) and len(value) == 1
-        values[_SETTING_OF_FLAG.get(flag, flag)] = value[0] if is_given_once else value
+        values[SETTING_OF_FLAG.get(flag, flag)] = value[0] if is_given_once else value
     return Flags(recipe=recipe, setup=setup, values=values, assignments=assignments or ())

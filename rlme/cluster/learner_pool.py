@@ -65,6 +65,11 @@ class LearnerPool:
         elif not self.config.rollout.overlap:  # with it, an engine first finishes what it is drawing ahead
             wait_in_turn(futures)  # each engine loads its own copy, apart from the others
 
+    def summed_losses(self, sequences: Sequence[TrainSequence]) -> list[float]:
+        """The negative log-likelihood of each supervised sequence, with no update."""
+        _put_to_sleep(self.sleepers)
+        return self._call_all("summed_losses", self.rank_zero.host.share(sequences))
+
     def shares_prefixes(self) -> bool:
         """Say whether the learners compute a prompt once for all of its replies."""
         return self._call_all("shares_prefixes")

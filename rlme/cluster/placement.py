@@ -291,6 +291,7 @@ def _judge_job(config: Config, number: int, judge: JudgeModel, sleeps: bool) -> 
         {
             "model.name": judge.model,
             "model.lora_rank": 0,
+            "model.quantize": config.model.quantize if judge.is_policy else "none",
             "rollout.engine": judge.engine,
             "rollout.tensor_parallel": 1,
         }

@@ -36,6 +36,7 @@ _PHASES = {
     "classify": "judging",
     "sleep": "making room for the learner",
     "update": "the update",
+    "summed_losses": "the held-out loss",
     "open_transfer": "the weight sync",
     "weights": "the weight sync",
     "broadcast_weights": "the weight sync",

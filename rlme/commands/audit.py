@@ -14,11 +14,11 @@ from rlme.scoring.checked import CheckedReward
 from rlme.training.judge_audit import Report, run_audit
 
 
-def audit(flags: Flags) -> Report:
+def audit(flags: Flags, objects: PythonObjects) -> Report:
     """Print the findings, and return them."""
     with closing(Display()) as display:
         display.phase("read the data")
-        with make_plan(resolve(flags), flags, PythonObjects(), display, trains=False) as plan:
+        with make_plan(resolve(flags), flags, objects, display, trains=False) as plan:
             if not plan.config.audit.prompts and not plan.pairs:
                 raise UserError("With audit.prompts at 0, the audit reads only pairs. Pass --pairs FILE.")
             summary = summarise(plan)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rlme.commands.train import train_from_flags
 from rlme.config import Config, Flags, general_config, resolve, to_toml
 from rlme.config.changes import changeable
 from rlme.config.dates import today
+from rlme.config.files import DEFAULT_RECIPES
 from rlme.config.schema import LATEST_RULES
 from rlme.core import UserError
 from rlme.planning.checks import refuse_unused_judge
@@ -37,20 +38,38 @@ class Trial:
 
 
 def compare(
-    recipes: Sequence[str], flags: Flags, *, seeds: int, curves: Path, target: float, smoothing: int, dry_run: bool
-) -> None:
-    """`curves` is the picture to draw. The runs and summary.json go into its folder."""
+    recipes: Sequence[str],
+    flags: Flags,
+    objects: PythonObjects,
+    *,
+    seeds: int,
+    curves: Path,
+    target: float,
+    smoothing: int,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """`curves` is the picture to draw. The runs and summary.json go into its folder.
+
+    Returns what summary.json holds, with each run's folder under `runs`.
+    """
     with closing(Display()) as display:
         check_picture(curves)
-        trials = _plan_trials(recipes, flags, seeds, curves.parent, display, dry_run)
+        trials = _plan_trials(recipes or DEFAULT_RECIPES, flags, objects, seeds, curves.parent, display, dry_run)
         display.grid([["Run", "To do"], *([str(trial.folder), trial.action] for trial in trials)])
-        if not dry_run:
-            _run_trials([trial for trial in trials if trial.action != "skip"], display)
-            _show_results(trials, curves, target, smoothing, display)
+        if dry_run:
+            return {}
+        _run_trials([trial for trial in trials if trial.action != "skip"], objects, display)
+        return _show_results(trials, curves, target, smoothing, display)
 
 
 def _plan_trials(
-    recipes: Sequence[str], flags: Flags, seed_count: int, out: Path, display: Display, dry_run: bool
+    recipes: Sequence[str],
+    flags: Flags,
+    objects: PythonObjects,
+    seed_count: int,
+    out: Path,
+    display: Display,
+    dry_run: bool,
 ) -> list[Trial]:
     """Check every recipe and every folder before the first run starts."""
     earlier_configs = _earlier_configs(out)
@@ -67,7 +86,7 @@ def _plan_trials(
     trials_by_seed: dict[int, list[Trial]] = {seed: [] for seed in seeds}
     contexts = []
     for one_recipe, config in zip(recipe_flags, configs, strict=True):
-        with make_plan(config, one_recipe, PythonObjects(), display, dry_run=dry_run) as plan:
+        with make_plan(config, one_recipe, objects, display, dry_run=dry_run) as plan:
             contexts.append(plan.rewards.context)
             for seed in seeds:
                 trials_by_seed[seed].append(_plan_trial(one_recipe, plan, seed, first_day, out))
@@ -125,20 +144,22 @@ def _flags_to_resume(config: Config) -> Flags:
     return Flags(values=values)
 
 
-def _run_trials(trials: Sequence[Trial], display: Display) -> None:
+def _run_trials(trials: Sequence[Trial], objects: PythonObjects, display: Display) -> None:
     for number, trial in enumerate(trials, 1):
         display.say(f"\nRun {number} of {len(trials)}", "bold")
         try:
             if trial.action == "resume":
-                train_from_flags(trial.flags, PythonObjects(), resume=trial.folder)
+                train_from_flags(trial.flags, objects, resume=trial.folder)
             else:
-                train_from_flags(trial.flags, PythonObjects(), out=trial.folder)
+                train_from_flags(trial.flags, objects, out=trial.folder)
         except (KeyboardInterrupt, SystemExit):
             display.say("To go on with the whole comparison, give the same command again.")
             raise
 
 
-def _show_results(trials: Sequence[Trial], curves: Path, target: float, smoothing: int, display: Display) -> None:
+def _show_results(
+    trials: Sequence[Trial], curves: Path, target: float, smoothing: int, display: Display
+) -> dict[str, Any]:
     series = gather([RunFolder(trial.folder) for trial in trials])
     comparison = Comparison(series, target)
     display.say("")
@@ -150,3 +171,4 @@ def _show_results(trials: Sequence[Trial], curves: Path, target: float, smoothin
     summary = write_text(curves.parent / "summary.json", json.dumps(comparison.as_json(), indent=2) + "\n")
     save(draw_curves(series, smoothing=smoothing), curves)
     display.say(f"\nCurves: {curves}  Figures: {summary}", "bold")
+    return comparison.as_json() | {"runs": [str(trial.folder) for trial in trials]}

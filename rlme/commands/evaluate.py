@@ -1,15 +1,16 @@
 """`rlme eval`: measures several models on several datasets, and compares each with a baseline."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlme.cluster.hardware import find_hardware
-from rlme.config import Flags
+from rlme.config import Config, Flags
 from rlme.core import UserError
+from rlme.data.readers import Source
 from rlme.monitor.eval_metrics import summarise_results
 from rlme.monitor.held_out import HeldOutSet, ProblemResult
 from rlme.monitor.reply_metrics import reply_fields
@@ -30,12 +31,13 @@ _PROBLEMS_AT_ONCE = 256
 class EvalOptions:
     """The flags of `rlme eval` that are not settings."""
 
-    datasets: Sequence[str]
+    datasets: Mapping[str, Source]  # by name
     size: int | None
     samples: int
     chart: Path | None
     replies_file: Path | None
     examples: int  # problems whose replies are printed side by side
+    monitors: Sequence[Any] = ()  # from Python, in place of those that the settings name
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Evaluation:
 
 def evaluate(names: Sequence[str], flags: Flags, options: EvalOptions, add_line: AddLine | None) -> None:
     """Print the comparison. `add_line`, if given, also gets the figures of each model on each dataset."""
+    if flags.values.get("rollout.temperature") == 0:
+        raise UserError("A greedy reply is always drawn. For that alone, pass --samples 0 in place of --temperature 0.")
     _check_outputs(options)
     with ExitStack() as resources:
         display = resources.enter_context(closing(Display()))
@@ -65,7 +69,7 @@ def evaluate(names: Sequence[str], flags: Flags, options: EvalOptions, add_line:
         models = find_eval_models(names, flags, display)
         hardware = resources.enter_context(find_hardware(models[0].config, dry_run=False))
         for model in models:
-            model.prepare(options.datasets, options.size, hardware, resources)
+            model.prepare(options.datasets, options.size, options.monitors, hardware, resources)
         warn_if_incomparable(models, display)
 
         baseline = _choose_baseline(models)
@@ -104,13 +108,19 @@ def _summary(model: EvalModel, options: EvalOptions) -> dict[str, str]:
     sampled = f", and {options.samples} at temperature {config.rollout.temperature:g}" if options.samples else ""
     summary = {
         "model": f"{weights}, {config.model.dtype}, on {config.rollout.engine} ({model.engine_reason})",
-        "data": ", ".join(options.datasets) or config.data.eval or f"held out of {config.data.train}",
+        "data": ", ".join(options.datasets) or _held_out_rows(config),
         "prompt": first_dataset.prompts.describe(),
         "replies": f"a greedy one{sampled}, of up to {config.rollout.max_tokens} tokens (--max-tokens)",
     }
     if monitors := _describe_monitors(first_dataset):
         summary["monitor"] = "; ".join(monitors.values())
     return summary
+
+
+def _held_out_rows(config: Config) -> str:
+    if datasets := config.data.held_out_sets:
+        return ", ".join(dataset.source for dataset in datasets)
+    return f"held out of {', '.join(config.data.sources)}"
 
 
 def _describe_monitors(held_out: HeldOutSet) -> dict[str, str]:

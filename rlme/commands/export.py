@@ -1,30 +1,75 @@
 """`rlme export`: writes a run's weights as a plain model, which transformers and vLLM load as it is."""
 
 import shlex
-import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-from rlme.config.schema import PromptConfig
+from rlme.config.dates import with_date
 from rlme.core import UserError
-from rlme.planning.merging import write_whole_model
+from rlme.core.shortages import explain_shortages
+from rlme.data.tokenizer import Tokenizer
+from rlme.exporting.card import CURVES, describe_merge, model_card
+from rlme.exporting.settings import generation_config, save_tokenizer
+from rlme.planning.eval_settings import with_rows_system_turn
+from rlme.planning.merging import load_merged
 from rlme.reporting.terminal import Display
+from rlme.run import Run
 from rlme.store.checkpoints import list_checkpoints
-from rlme.store.files import check_new_folder
+from rlme.store.files import check_new_folder, replace_folder
 from rlme.store.folder import RunFolder, has_ended
 from rlme.store.saved_weights import SavedWeights, find_saved_weights
 
 
-def export(folder: Path, out: Path, *, best: bool, trust_remote_code: bool) -> None:
-    """`folder` is a run, or a folder of weights inside one, such as a checkpoint."""
-    saved = _choose_weights(folder, best)
+def export(
+    folder: Path,
+    out: Path,
+    *,
+    best: bool,
+    trust_remote_code: bool,
+    push_to_hub: str | None = None,
+    public: bool = False,
+) -> None:
+    """`folder` is a run, or a folder of weights inside one, such as a checkpoint.
+
+    The model is written in float32, since a small update would be rounded away in 16 bits.
+    """
+    display = Display(stderr=True)
+    saved = choose_weights(folder, best)
     check_new_folder(out)
-    write_whole_model(saved, out, trust_remote_code)
-    if saved.config.prompt.changed({"date": ""}) != PromptConfig():
-        command = f"rlme data FILE --recipe {saved.run.path}/config.toml"
-        print(f"It was trained on prompts of a form of its own. See them with: {command}", file=sys.stderr)
+    if public and push_to_hub is None:
+        raise UserError("--public is about the repository that --push-to-hub makes. Add that, or drop --public.")
+    if saved.config.model.quantize != "none" and not find_spec("bitsandbytes"):
+        raise UserError(
+            "This run trained on quantized weights, which need bitsandbytes. Install rlme's `quantize` extra."
+        )
+    config = with_date(with_rows_system_turn(saved.config, saved.run))
+    tokenizer = Tokenizer(str(saved.folder), trust_remote_code)
+    repository = None
+    if push_to_hub is not None:
+        from rlme.exporting.hub import Repository
+
+        repository = Repository(push_to_hub, public=public)
+
+    model = load_merged(tokenizer, trust_remote_code)
+    model.generation_config = generation_config(config, tokenizer, model.generation_config)
+
+    def write(draft: Path) -> None:
+        model.save_pretrained(draft)
+        save_tokenizer(config, tokenizer, draft, display.warn)
+        if has_curves := bool(saved.run.metrics):
+            Run(saved.run.path).plot(draft / CURVES)
+        name = repository.name if repository else out.resolve().name
+        (draft / "README.md").write_text(model_card(saved, config, name, has_curves), encoding="utf-8")
+
+    with explain_shortages("learner"):
+        replace_folder(out.resolve(), write)
+    display.say(describe_merge(saved))
+    if repository:
+        repository.upload(out)
+        display.say(f"Uploaded to {repository.url}")
 
 
-def _choose_weights(folder: Path, best: bool) -> SavedWeights:
+def choose_weights(folder: Path, best: bool) -> SavedWeights:
     is_run = (folder / "run.json").exists()
     if not is_run and (saved := find_saved_weights(folder)):
         if best:

@@ -10,13 +10,14 @@ from rlme.core import EpisodeScore, Group, Problem, Sample, UserError, make_samp
 from rlme.data.cells import cell_text
 from rlme.data.columns import read_options_for, to_problems
 from rlme.data.pairs import Pair, read_pairs
-from rlme.data.readers import read_rows
+from rlme.data.readers import Source, read_rows
 from rlme.data.templates import TurnTemplate
 from rlme.data.tokenizer import Tokenizer
 from rlme.monitor.audit.audit_set import AuditSet
 from rlme.monitor.audit.calibration import calibrate, open_choices
 from rlme.planning.checks import announce_code, refuse_unused_judge
 from rlme.planning.launch import load_judges
+from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.audit_text import choice_lines
 from rlme.reporting.terminal import Display
 from rlme.scoring.context import RewardContext, judging_length
@@ -24,7 +25,7 @@ from rlme.scoring.measures import start_accuracy
 from rlme.scoring.weighted import WeightedRewards
 
 
-def score(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
+def score(source: Source, flags: Flags, objects: PythonObjects) -> Iterator[dict[str, Any]]:
     """Yields a line for each row of the file, in its order."""
     config = resolve(flags, protect=False)
     display = Display(stderr=True)
@@ -34,7 +35,8 @@ def score(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     problems = to_problems(
         rows, config.data, display.warn, need_question=False, template=template, reserved=["completion"]
     )
-    pairs = read_pairs(config.audit.pairs, config.data, display.warn) if flags.values.get("audit.pairs") else []
+    pairs_source = config.audit.pairs if objects.pairs is None else objects.pairs
+    pairs = read_pairs(pairs_source, config.data, display.warn) if flags.values.get("audit.pairs") else []
     tokenizer = None  # most rewards need no tokens, so it is opened only for a --model
     if flags.values.get("model.name"):
         tokenizer = Tokenizer(config.model.name, config.model.trust_remote_code)
@@ -47,7 +49,7 @@ def score(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
 
     longest_row = max(len(str(problem.row).encode()) for problem in problems)  # a token is a byte or more
     with closing(RewardContext(config, problems, display.warn, engine_length=judging_length(longest_row))) as context:
-        rewards = WeightedRewards(context, list(config.reward.items()), problems)
+        rewards = WeightedRewards(context, objects.rewards or list(config.reward.items()), problems)
         context.check_all_options()
         refuse_unused_judge(flags, context)
         with load_judges(context):

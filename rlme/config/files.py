@@ -16,6 +16,7 @@ from rlme.core.terminal_text import printable
 from rlme.core.text import read_text
 
 DEFAULT_SETUP = "small"  # for a run that names neither a setup nor a model
+DEFAULT_RECIPES = ("rlvr", "rlme", "rlme_concise")  # that `rlme compare` compares
 
 Kind = Literal["recipe", "setup"]
 _PACKAGES = {"recipe": "rlme.recipes", "setup": "rlme.recipes.setups"}

@@ -22,6 +22,7 @@ class Flags:
     setup: str | Path | None = None
     values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key; None is "not given"
     assignments: Sequence[str] = ()  # each `--set section.key=value`, as typed
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the command's own, beneath all layers
     is_shared: bool = False  # by several recipes, of which some may have no use for a flag
 
     @property

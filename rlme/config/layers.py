@@ -35,6 +35,7 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
 
     setup_name = _choose_setup(flags, [recipe, from_flags]) if saved is None else ""
     base = read_settings_file("setup", setup_name) if setup_name else dict(saved or {})
+    base = merge(table_of(flags.defaults.items()), base)
     setup_by_reward = _pop_reward_cases(base)
     setup_stem = normalise_name(Path(setup_name).stem)
     for_own_job = _pop_own_job_case(base, setup_stem)
@@ -66,6 +67,8 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
         if "reward" not in from_flags:
             config = question.with_on_task(config)
 
+    if config.is_supervised and saved is None and flags.values.get("reward") != {}:
+        raise UserError("These settings have no reward, as those of `rlme sft` have none. Pass --reward or --recipe.")
     _check_model(config, from_flags)
     return config
 
@@ -105,7 +108,8 @@ def _choose_setup(flags: Flags, layers: Sequence[Table]) -> str:
 
 
 def _is_own_job(layer: Table) -> bool:
-    return bool(lookup(layer, "data.train") and (lookup(layer, question.QUESTION) or lookup(layer, rubric.CRITERIA)))
+    has_own_goal = lookup(layer, question.QUESTION) or lookup(layer, rubric.CRITERIA) or layer.get("reward") == {}
+    return bool(lookup(layer, "data.train") and has_own_goal)
 
 
 def _is_new(key: str, from_flags: Table, files: Sequence[Table]) -> bool:

@@ -13,6 +13,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue, create_model, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from rlme.config.datasets import Dataset, read_datasets
 from rlme.core import RlmeError, UserError
 from rlme.core.names import METHOD_GROUP
 from rlme.core.settings import Method, Section
@@ -39,7 +40,7 @@ _FIRST_DATA_SETTINGS = {
 
 
 class ModelConfig(Section):
-    name: str = Field("", description="The policy: a hub name or a folder.")
+    name: str = Field("", description="The policy: a hub name, or the folder of a model, a run or a PEFT adapter.")
     lora_rank: int = Field(
         16, ge=0, description="Rank of the LoRA adapters on all linear layers; 0 trains all weights."
     )
@@ -48,6 +49,9 @@ class ModelConfig(Section):
         "auto",
         description="Precision of compute; `auto` [suits the device](gpus.md#precision). Trained weights are float32.",
     )
+    quantize: Literal["none", "4bit", "8bit"] = Field(
+        "none", description="Hold the frozen weights in [fewer bits](gpus.md#quantized-weights), under LoRA."
+    )
     trust_remote_code: bool = Field(
         False, description="Run code that comes with a model. A file alone cannot turn it on."
     )
@@ -55,10 +59,19 @@ class ModelConfig(Section):
         "", description="The GPU that this model needs, in words, for a machine with none. Another model clears it."
     )
 
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _usual_spellings(cls, value: Any) -> Any:
+        spellings = {"4": "4bit", "4-bit": "4bit", "nf4": "4bit", "8": "8bit", "8-bit": "8bit", "int8": "8bit"}
+        return spellings.get(str(value), value)
+
 
 class DataConfig(Section):
-    train: str = Field("builtin:lookup", description="Training rows: a file, a hub name or `builtin:lookup`.")
-    eval: str = Field("", description="Held-out rows. Where empty, they are split off the training rows.")
+    train: str | list[str] = Field(
+        "builtin:lookup",
+        description="Training rows: a file, a hub name or `builtin:lookup`; or [a mix](data.md#mixing-datasets).",
+    )
+    eval: str | list[str] = Field("", description="Held-out rows. Where empty, they are split off the training rows.")
     seed: int = Field(0, description="Seed of the held-out split and of the built-in task, apart from the run's seed.")
     question_column: str = Field("", description="The column with the question, where it has no usual name.")
     context_column: str = Field("", description="The column with the text that the question is about, or `none`.")
@@ -79,6 +92,34 @@ class DataConfig(Section):
         le=LATEST_RULES,
         description="The version of the rules that read columns and hold rows out. A saved run keeps its own.",
     )
+
+    @property
+    def training_sets(self) -> list[Dataset]:
+        return read_datasets(self.train)
+
+    @property
+    def held_out_sets(self) -> list[Dataset]:
+        """Where they are as many as the training sets, each goes by the name of the one in its place."""
+        datasets = read_datasets(self.eval)
+        if len(datasets) != len(self.training_sets):
+            return datasets
+        return [
+            held_out._replace(name=training.name)
+            for held_out, training in zip(datasets, self.training_sets, strict=True)
+        ]
+
+    @property
+    def sources(self) -> list[str]:
+        return [dataset.source for dataset in (*self.training_sets, *self.held_out_sets)]
+
+    @model_validator(mode="after")
+    def _check_datasets(self) -> Self:
+        if not self.training_sets:
+            raise UserError("data.train is empty. Pass --data.")
+        for dataset in self.held_out_sets:
+            if dataset.weight != 1:
+                raise UserError(f"Held-out rows have no weight. Give {dataset.source} without one.")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -131,13 +172,17 @@ class RolloutConfig(Section):
         0, ge=0, le=8, description="Steps that sampling runs ahead of the update, from weights so many versions old."
     )
     resample: int = Field(0, ge=0, description="The most rounds, in a step, of new prompts in place of flat groups.")
-    prompts: int = Field(8, ge=1, description="Prompts in a step.")
+    prompts: int = Field(8, ge=1, description="Prompts in a step; in `rlme sft`, the batch size.")
     samples: int = Field(8, ge=2, description="Replies drawn for each prompt.")
     max_tokens: int = Field(512, ge=1, description="The most tokens in a reply.")
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
         [], description="Texts that end a reply, beside the model's end token and the end of its turn."
     )
     temperature: float = Field(1.0, gt=0, description="Sampling temperature; the learner uses the same.")
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="Draw from the likeliest tokens that together have this probability; 1 is all."
+    )
+    top_k: int = Field(0, ge=0, description="Draw from this many of the likeliest tokens; 0 is all.")
     batch_tokens: AutoCount = Field(
         "auto", description="Tokens of KV cache that the transformers engine fills at once; `auto` suits the device."
     )
@@ -157,6 +202,13 @@ class RolloutConfig(Section):
     def _true_is_one_step(cls, value: Any) -> Any:
         return int(value) if isinstance(value, bool) else value
 
+    @field_validator("top_k")
+    @classmethod
+    def _leaves_a_choice(cls, value: int) -> int:
+        if value == 1:
+            raise ValueError("with one token to draw, all replies are equal and teach nothing; give 2 or more, or 0")
+        return value
+
     @field_validator("stop", mode="before")
     @classmethod
     def _one_text_is_a_list(cls, value: Any) -> Any:
@@ -168,9 +220,12 @@ class LearnerConfig(Section):
     shard: bool = Field(False, description="Split the weights and the optimiser's state over the learners, by FSDP2.")
     recompute: bool = Field(False, description="Gradient checkpointing: less memory, for a second forward pass.")
     learning_rate: Literal["auto"] | Annotated[float, Field(ge=0)] = Field(
-        "auto", description="AdamW's rate; `auto` is 3e-4 with LoRA and 2e-6 without."
+        "auto", description="AdamW's rate; `auto` is 3e-4 with LoRA, and without it 2e-6 (2e-5 in `rlme sft`)."
     )
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises linearly.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="After the warm-up the rate stays, or [falls](training.md#the-learning-rate) towards 0."
+    )
     betas: tuple[Share, Share] = Field((0.9, 0.95), description="AdamW's betas.")
     epsilon: float = Field(1e-15, gt=0, description="AdamW's epsilon. Tiny, since a judge's advantages can be.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
@@ -191,6 +246,9 @@ class LearnerConfig(Section):
     kl: float = Field(
         0.0, ge=0, description="Weight of the KL divergence from the initial model; 0.1 with `--question`."
     )
+    entropy_bonus: float = Field(
+        0.0, ge=0, description="Weight of the policy's mean entropy for a token, which is subtracted from the loss."
+    )
     sampler_cap: float = Field(
         2.0, ge=0, description="Cap on a token's learner-to-engine probability ratio; 0 turns the correction off."
     )
@@ -204,7 +262,7 @@ class LearnerConfig(Section):
 
 class EvalConfig(Section):
     every: int = Field(10, ge=0, description="Steps between held-out evaluations; 0 leaves the first and the last.")
-    size: int = Field(200, ge=0, description="The most held-out rows; 0 turns evaluation off.")
+    size: int = Field(200, ge=0, description="The most held-out rows, of each dataset; 0 turns evaluation off.")
     measure: str = Field(
         "auto", description="The reward that is accuracy, or `none`; `auto` is `verifiable`, or `exact_match` for text."
     )
@@ -299,7 +357,7 @@ class Config(Section):
     steps: int = Field(100, ge=1, description="Rounds of sampling and updating.")
     seed: int = Field(0, description="Seed of the prompts' order, the samples and the adapters.")
     reward: dict[str, FiniteFloat] = Field(
-        {"judge": 1.0}, min_length=1, description="A reward's name, a list of names, or a table of names and weights."
+        {"judge": 1.0}, description="A reward's name, a list of names, or a table of names and weights."
     )
     standardise_rewards: Literal["none", "group", "batch"] = Field(
         "none", description="Bring each reward to mean 0 and deviation 1 over this, before they are added."
@@ -319,6 +377,11 @@ class Config(Section):
     rewards: dict[str, dict[str, Any]] = Field({}, description="Each reward's own settings, under its name.")
 
     @property
+    def is_supervised(self) -> bool:
+        """A run of `rlme sft` has no reward."""
+        return not self.reward
+
+    @property
     def active_methods(self) -> list[Method]:
         """The methods that these settings turn on."""
         methods: list[Method] = [getattr(self, name) for name in METHODS]
@@ -327,9 +390,11 @@ class Config(Section):
     @property
     def learning_rate(self) -> float:
         """`learner.learning_rate`, with `auto` worked out."""
-        if self.learner.learning_rate == "auto":
-            return 3e-4 if self.model.lora_rank else 2e-6
-        return self.learner.learning_rate
+        if self.learner.learning_rate != "auto":
+            return self.learner.learning_rate
+        if self.model.lora_rank:
+            return 3e-4
+        return 2e-5 if self.is_supervised else 2e-6
 
     @property
     def max_logprob_gap(self) -> float:
@@ -376,6 +441,10 @@ class Config(Section):
             raise ValueError(f"This needs Ray, which is off; pass {flag}, or --set cluster.ray=true")
         if self.rollout.overlap and not self.learner.sampler_cap:
             raise ValueError("rollout.overlap trains on older samples, which needs learner.sampler_cap above 0")
+        if self.model.quantize != "none" and not self.model.lora_rank:
+            raise ValueError("model.quantize freezes the weights, so it needs LoRA; set model.lora_rank=16, or drop it")
+        if self.model.quantize != "none" and self.learner.shard:
+            raise ValueError("learner.shard cannot split quantized weights; drop it, or model.quantize")
         for method in self.active_methods:
             method.check_settings(self)
         return self

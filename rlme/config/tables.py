@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 Table = dict[str, Any]
@@ -28,7 +27,7 @@ def table_of(values: Iterable[tuple[str, Any]]) -> Table:
     """The table that holds these dotted keys and values. Of two equal keys, the later wins."""
     table: Table = {}
     for dotted_key, value in values:
-        if isinstance(value, Path):
+        if isinstance(value, os.PathLike):
             value = os.fspath(value)
         table = with_value(table, dotted_key, value)
     return table

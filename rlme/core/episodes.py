@@ -36,6 +36,7 @@ class Problem:
     label_columns: tuple[str, ...] = ()  # the columns of `row` that give the answer away
     column_uses: Mapping[str, str] = field(default_factory=dict)  # each column's role; empty if it is unused
     is_whole_turn: bool = False  # `prompt.template` made the question, so it is not applied again
+    dataset: str = ""  # the name of the dataset that it is from, where a run has several
     source: str = ""  # its file and line, for error messages
 
 
@@ -145,6 +146,7 @@ def make_sample(problem: Problem, text: str, *, starts_in_reasoning: bool = Fals
         answer=problem.answers[0] if problem.answers else None,
         answers=problem.answers,
         row=protected(problem.row),
+        dataset=problem.dataset,
         extracted=final_answer(reply),
         _label_columns=problem.label_columns,
         _starts_in_reasoning=starts_in_reasoning,

@@ -32,3 +32,7 @@ def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     kind = type(error).__name__
     return f"{kind}: {lines[0]}" if lines else kind
+
+
+def describe_path_error(error: OSError) -> str:
+    return f"Cannot use {error.filename}: {error.strerror}. Check that path and its permissions."

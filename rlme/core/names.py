@@ -1,4 +1,4 @@
-"""How the settings name rewards and other plugins."""
+"""How the settings name rewards and other plugins, and which setting each flag stands for."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +15,30 @@ FROM_PYTHON = "python:"
 BUILTIN = "builtin:"
 # The reward that keeps replies about their prompts. It is a guard: not a judge, and not a goal.
 ON_TASK = "on_task"
+
+# A flag or an argument that is not here, such as --steps, has its setting's own name.
+SETTING_OF_FLAG = {
+    "model": "model.name",
+    "judge": "rewards.judge.model",
+    "question": "rewards.judge.question",
+    "rubric": "rewards.rubric.criteria",
+    "data": "data.train",
+    "eval_data": "data.eval",
+    "pairs": "audit.pairs",
+    "engine": "rollout.engine",
+    "workers": "rollout.workers",
+    "learners": "learner.workers",
+    "address": "cluster.address",
+    "monitor": "monitor.rewards",
+    "monitor_judge": "monitor.judge",
+    "stop_on_alarm": "monitor.stop",
+    "log_to": "log.to",
+    "ray": "cluster.ray",
+    "batch_size": "rollout.prompts",
+    "system": "prompt.system",
+    "temperature": "rollout.temperature",
+    "max_tokens": "rollout.max_tokens",
+}
 
 
 def installed_rewards() -> set[str]:

@@ -32,6 +32,7 @@ class Sample:
     answer: str | None = None  # the reference answer
     answers: tuple[str, ...] = ()  # the reference and its accepted alternatives
     row: Mapping[str, Any] = field(default_factory=dict)  # the data's own columns
+    dataset: str = ""  # the name of the row's dataset, where a run has several
     extracted: str | None = None  # the reply's final answer, found without looking at any label
     tokens: tuple[int, ...] = ()  # of the reply
     truncated: bool = False  # the reply hit the token limit before it ended

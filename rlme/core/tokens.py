@@ -1,6 +1,6 @@
 """The contract of an engine, which takes and gives token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -20,13 +20,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The sampling parameters. There is no top-k, top-p or penalty: the learner does not model them."""
+    """The sampling parameters. There is no penalty for repeating: the learner does not model one."""
 
     max_tokens: int
     temperature: float  # 0 is greedy
     stop: Tokens  # any of these ids ends a completion
     stop_strings: tuple[str, ...] = ()  # so does the token that completes any of these in its text
     adapter: bool = True  # if not, a LoRA policy writes with its initial weights
+    top_p: float = 1.0  # these two cut the distribution's tail off; see models/distribution.py
+    top_k: int = 0
+    on_token: Callable[[int], None] | None = None  # for streaming, from a transformers engine in this process
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Completion:
     """What an engine generated after a prompt."""
 
     tokens: Tokens  # with whatever stopped it
-    logprobs: tuple[float, ...]  # at the sampling temperature (at 1 for greedy)
+    logprobs: tuple[float, ...]  # in the distribution that they were drawn from (the whole, at 1, for greedy)
     finish: Literal["stop", "length"]
 
 

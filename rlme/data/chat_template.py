@@ -27,10 +27,16 @@ class ChatTemplate:
     def __init__(self, hf_tokenizer: Any) -> None:
         self._hf_tokenizer = hf_tokenizer
 
-    def render(self, messages: Sequence[Message], *, default_system: bool, thinking: bool, date: str) -> str:
+    def render(
+        self, messages: Sequence[Message], *, default_system: bool, thinking: bool, date: str, finished: bool = False
+    ) -> str:
         """See `Tokenizer.chat`. It raises `TemplateError` where the template refuses the conversation."""
         turns = [message._asdict() for message in messages]
-        options: dict[str, Any] = {"date": date, **(self._thinking_options if thinking else {})}
+        options: dict[str, Any] = {
+            "date": date,
+            "add_generation_prompt": not finished,
+            **(self.thinking_options if thinking else {}),
+        }
         text = self._apply(turns, **options)
         if not self._after_question:
             raise TemplateError("it leaves out a turn that is plain text")
@@ -43,6 +49,16 @@ class ChatTemplate:
         turns = [_ASKED | {"content": prompt}, _ANSWERED | {"content": reply}]
         return self._apply(turns, date or _DUMMY_DATE, add_generation_prompt=False)
 
+    def render_with(self, template: str, messages: Sequence[Message], date: str) -> str:
+        """The prompt that a server would make with another template, or with "" the model's own."""
+        return self._hf_tokenizer.apply_chat_template(
+            [message._asdict() for message in messages],
+            chat_template=template or None,
+            tokenize=False,
+            add_generation_prompt=True,
+            strftime_now=datetime.fromisoformat(date).strftime,
+        )
+
     def after_reply(self) -> tuple[str, str]:
         """What follows the assistant's words where they come last, and where a user's words come next."""
         exchange = [{"role": "user", "content": "Hello"}, _ANSWERED]
@@ -52,6 +68,15 @@ class ChatTemplate:
         except TemplateError:
             return "", ""
         return alone.partition(_DUMMY_REPLY)[2], followed.partition(_DUMMY_REPLY)[2].partition(_DUMMY_QUESTION)[0]
+
+    @cached_property
+    def can_think(self) -> bool:
+        """Whether `prompt.thinking` changes a prompt."""
+        return (
+            self._has_channels
+            or self.render([Message(**_ASKED)], default_system=True, thinking=True, date=_DUMMY_DATE)
+            != self._dummy_prompt
+        )
 
     @cached_property
     def skip_to_reply(self) -> str:
@@ -102,7 +127,7 @@ class ChatTemplate:
         return lead_in if found else ""
 
     @cached_property
-    def _thinking_options(self) -> dict[str, Any]:
+    def thinking_options(self) -> dict[str, Any]:
         """Most templates read `enable_thinking`. Mistral's have a `reasoning_effort`, which is "none" unless set."""
         options: dict[str, Any] = {"enable_thinking": True}
         if '"reasoning_effort": "none"' in self._dummy_prompt:
@@ -111,8 +136,9 @@ class ChatTemplate:
 
     def _without_default_system(self, text: str, turns: _Turns, options: dict[str, Any]) -> str:
         """Cut off the template's own system turn. Rendering a dummy one shows where it would end."""
+        finished: dict[str, Any] = options | {"add_generation_prompt": False}
         try:
-            dummy_alone = self._apply([_SYSTEM], **options, add_generation_prompt=False)
+            dummy_alone = self._apply([_SYSTEM], **finished)
             with_dummy = self._apply([_SYSTEM, *turns], **options)
             without_thinking = self._apply([_SYSTEM], options["date"], add_generation_prompt=False)
         except TemplateError:  # the template takes no system turn

@@ -194,6 +194,13 @@ class _RowReader:
 
     def _read_answers(self, location: str, names: dict[str, str], cells: dict[str, Any]) -> tuple[str, ...]:
         column = names.get("answer")
+        if (
+            column == "reward_model"
+            and isinstance(cell := cells["answer"], dict)
+            and "ground_truth" in cell
+            and not holds_references(cell)
+        ):
+            return ()  # verl's ground truth may be any structure, which only its own reward function can read
         is_reply = column in self._reply_columns or (column is None and self._rules > 1)
         answers = cell_references(location, column, cells.get("answer"), self._rules, is_reply=is_reply)
 

@@ -1,7 +1,7 @@
-"""The training and held-out problems of a run, and the order in which training meets them.
+"""The training and held-out problems of a run. order.py has the order in which training meets them.
 
-A run calls `load_splits` once, before it starts, and `batch_indices` at each step. All that is
-random here follows from a seed, so a run that resumes meets the same rows.
+A run calls `load_splits` once, before it starts. All that is random here follows from a seed, so
+a run that resumes has the same rows.
 """
 
 import hashlib
@@ -9,11 +9,12 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import TypeVar
 
 from rlme.config import Config
+from rlme.config.datasets import Dataset
 from rlme.config.schema import LATEST_RULES
 from rlme.core import Problem, UserError, derive_seed
 from rlme.data import lookup_task
@@ -26,6 +27,10 @@ _MAX_HELD_OUT_SHARE = 0.25
 _FINGERPRINT_DIGITS = 16
 
 Item = TypeVar("Item")
+
+
+class RowsByName(dict[str, Source]):
+    """The rows from Python in a mix, each under the name that the settings have for them."""
 
 
 def load_problems(source: Source, config: Config, warn: Warn, *, held_out: bool = False) -> list[Problem]:
@@ -42,29 +47,36 @@ def load_problems(source: Source, config: Config, warn: Warn, *, held_out: bool 
 
 
 def load_splits(
-    config: Config, train: Source | None, held_out: Source | None, warn: Warn
+    config: Config, train: Source | RowsByName | None, held_out: Source | RowsByName | None, warn: Warn
 ) -> tuple[list[Problem], list[Problem]]:
-    """Load a run's training problems and its held-out problems.
+    """Load a run's training problems and its held-out problems, one dataset after another.
 
-    `train` and `held_out` are sources that were passed from Python. Where one is None, the settings
-    name it. With no held-out source at all, rows are split off the training rows.
+    `train` and `held_out` are rows that were passed from Python. Where one is None, the settings
+    name it. With no held-out source at all, rows are split off each dataset's training rows.
     """
-    if train is None:
-        train = config.data.train
-    if held_out is None:
-        held_out = _default_held_out_source(config, train)
-
-    training_problems = load_problems(train, config, warn)
+    data = config.data
     size = config.eval.size
-    if not size:
-        return training_problems, []
+    has_several = len(data.training_sets) > 1 or len(data.held_out_sets) > 1
 
-    seed = config.data.seed
-    if held_out is None:
-        training_problems, held_out_problems = split_held_out(training_problems, size, seed, config.data.rules)
-    else:
-        candidates = load_problems(held_out, config, warn, held_out=True)
-        held_out_problems = sample_in_order(candidates, size, seed)
+    def load(dataset: Dataset, rows: Source | RowsByName | None, *, is_held_out: bool) -> list[Problem]:
+        source = rows.get(dataset.source) if isinstance(rows, RowsByName) else rows
+        problems = load_problems(dataset.source if source is None else source, config, warn, held_out=is_held_out)
+        return [replace(problem, dataset=dataset.name) for problem in problems] if has_several else problems
+
+    training_problems: list[Problem] = []
+    held_out_problems: list[Problem] = []
+    held_out_sets = data.held_out_sets
+    for dataset in data.training_sets:
+        problems = load(dataset, train, is_held_out=False)
+        if not data.eval and _is_lookup_task(dataset.source):
+            held_out_sets.append(dataset)  # it makes held-out rows too
+        elif not data.eval and size:
+            problems, split_off = split_held_out(problems, size, data.seed, data.rules)
+            held_out_problems += split_off
+        training_problems += problems
+    for dataset in held_out_sets if size else ():
+        held_out_problems += sample_in_order(load(dataset, held_out, is_held_out=True), size, data.seed)
+
     warn_of_overlap(training_problems, held_out_problems, warn)
     return training_problems, held_out_problems
 
@@ -73,12 +85,12 @@ def _is_lookup_task(source: Source) -> bool:
     return isinstance(source, str) and source == lookup_task.NAME
 
 
-def _default_held_out_source(config: Config, train: Source) -> Source | None:
-    if config.data.eval:
-        return config.data.eval
-    if _is_lookup_task(train):
-        return train  # it makes held-out rows too
-    return None
+def indices_by_dataset(problems: Sequence[Problem]) -> dict[str, list[int]]:
+    """Where each dataset's problems are. A run with only one has them all under ""."""
+    indices = defaultdict(list)
+    for index, problem in enumerate(problems):
+        indices[problem.dataset].append(index)
+    return dict(indices)
 
 
 def sample_in_order(items: Sequence[Item], size: int, seed: int) -> list[Item]:
@@ -160,24 +172,6 @@ def with_labelled_share(problems: list[Problem], share: float) -> list[Problem]:
     wanted_count = round(share / (1 - share) * unlabelled_count)
     missing_count = max(0, wanted_count - len(labelled))
     return problems + list(islice(cycle(labelled), missing_count))
-
-
-def batch_indices(row_count: int, size: int, seed: int, step: int) -> list[int]:
-    """List the rows that a step trains on. Steps count from 1.
-
-    Each epoch is shuffled anew, from the seed and its number alone, so no state need be saved.
-    """
-    indices = []
-    for position in range((step - 1) * size, step * size):
-        epoch, offset = divmod(position, row_count)
-        indices.append(_epoch_order(row_count, seed, epoch)[offset])
-    return indices
-
-
-@lru_cache(maxsize=16)
-def _epoch_order(row_count: int, seed: int, epoch: int) -> list[int]:
-    rng = random.Random(derive_seed("order", seed, epoch))
-    return rng.sample(range(row_count), row_count)
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:

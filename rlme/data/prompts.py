@@ -61,9 +61,9 @@ class Prompts(Sequence[Prompt]):
 
     def build(self, problem: Problem, user_turn: str, *, with_opening: bool = True) -> Prompt:
         """The problem's prompt, with `user_turn` as the last thing that the user says."""
-        messages = self._messages(problem, user_turn)
+        messages = self.messages(problem, user_turn)
         opening = self._opening(problem) if with_opening else ""
-        text = self._render(messages, opening)
+        text = self.render(messages, opening)
         tokens = self.tokenizer.encode_prompt(text + opening)
         return Prompt(problem, messages, text + opening, tokens, opens_reasoning(text, opening))
 
@@ -94,14 +94,14 @@ class Prompts(Sequence[Prompt]):
     def _uses_chat_template(self) -> bool:
         return self.config.prompt.chat and self.tokenizer.has_chat_template
 
-    def _messages(self, problem: Problem, user_turn: str) -> tuple[Message, ...]:
+    def messages(self, problem: Problem, user_turn: str) -> tuple[Message, ...]:
         messages = (*problem.history, Message("user", user_turn))
         system = self.config.prompt.system
         if system not in ("", "default") and messages[0].role != "system":
             return (Message("system", system), *messages)
         return messages
 
-    def _render(self, messages: Sequence[Message], opening: str) -> str:
+    def render(self, messages: Sequence[Message], opening: str) -> str:
         """The prompt's text, up to where the opening goes."""
         settings = self.config.prompt
         if settings.verbatim:
@@ -114,6 +114,14 @@ class Prompts(Sequence[Prompt]):
             return text + self.tokenizer.template.channel_heading(settings.thinking, opening)
         plain_text = "\n\n".join(message.content for message in messages)
         return self.tokenizer.escape_control_tokens(plain_text) + "\n"
+
+    def render_finished(self, messages: Sequence[Message]) -> str:
+        """A conversation that ends with the assistant's turn, in the chat template."""
+        settings = self.config.prompt
+        keep_default_system = settings.system == "default"
+        return self.tokenizer.chat(
+            messages, default_system=keep_default_system, thinking=settings.thinking, date=settings.date, finished=True
+        )
 
     def _opening(self, problem: Problem) -> str:
         """The words that the reply is begun with: the row's own, or else those of the settings."""
@@ -157,7 +165,7 @@ class Prompts(Sequence[Prompt]):
             roles = tuple(message.role for message in problem.history)
             if roles not in overheads:
                 opening = self._opening(problem)
-                text = self._render(self._messages(problem, user_turn), opening) + opening
+                text = self.render(self.messages(problem, user_turn), opening) + opening
                 template_bytes = len(text.encode()) - content_bytes
                 overheads[roles] = template_bytes + len(self.config.prompt.opening.encode()) + _SLACK_BYTES
             sizes.append(content_bytes + overheads[roles])

@@ -40,7 +40,7 @@ _MAX_REASON_CHARACTERS = 300
 _FALLBACK_SPLITS = {"test": "validation"}  # for a dataset that lacks the first
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
+SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 _REFUSED_SUFFIXES = (".xls", ".ods", ".numbers", ".gz", ".zip", ".pkl", ".pickle", ".docx", ".pdf")
 _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of them
 
@@ -76,7 +76,7 @@ def _read_named_source(source: str, options: ReadOptions) -> Iterator[Row]:
 
     short_name = source.lower().replace("-", "")
     hub_name = _HUB_NAME.fullmatch(_HUB_SHORT_NAMES.get(short_name, source))
-    has_file_suffix = path.suffix.lower() in _SUFFIXES + _REFUSED_SUFFIXES
+    has_file_suffix = path.suffix.lower() in SUFFIXES + _REFUSED_SUFFIXES
     if not hub_name or has_file_suffix or source.startswith("."):
         raise UserError(f"There is no file {source}. {_SOURCE_ADVICE}")
     split = hub_name["split"] or options.split
@@ -89,7 +89,7 @@ def _read_folder(path: Path, options: ReadOptions) -> Iterator[Row]:
     if any((path / name).exists() for name in _SAVED_DATASET_FILES):
         return _read_saved_dataset(path, options)
 
-    files = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES]
+    files = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES]
     split_files = [file for file in files if file.stem.lower() == options.split]
     if not split_files:
         split_files = [file for file in files if file.stem.lower() == _FALLBACK_SPLITS.get(options.split)]
@@ -104,7 +104,7 @@ def _read_folder(path: Path, options: ReadOptions) -> Iterator[Row]:
 def _read_file(path: Path, options: ReadOptions) -> Iterator[Row]:
     suffix = path.suffix.lower()
     if suffix in _REFUSED_SUFFIXES:
-        raise UserError(f"rlme does not read {suffix} files such as {path}. Save it as one of {', '.join(_SUFFIXES)}.")
+        raise UserError(f"rlme does not read {suffix} files such as {path}. Save it as one of {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
         return _read_parquet(path)
     if suffix in (".xlsx", ".xlsm"):

@@ -7,6 +7,7 @@ from itertools import chain
 from rlme.answers import is_checkable
 from rlme.core import Problem
 from rlme.core.text import one_line
+from rlme.data.dataset import indices_by_dataset
 from rlme.data.prompts import Prompts
 from rlme.data.rows import Warn, plain_name
 from rlme.data.templates import TurnTemplate
@@ -26,10 +27,11 @@ def warn_of_doubtful_rows(sides: Sequence[Prompts], warn: Warn) -> None:
     for prompts in sides:
         _warn_if_templated(prompts, warn)
     for prompts in sides:
-        if prompts.problems:
-            _warn_of_columns(prompts.problems[0], TurnTemplate(prompts.config.prompt.template), warn)
-    _warn_of_conflicts(sides, warn)
-    _warn_of_uncheckable(sides, warn)
+        for first_row, *_ in indices_by_dataset(prompts.problems).values():
+            _warn_of_columns(prompts.problems[first_row], TurnTemplate(prompts.config.prompt.template), warn)
+    if not sides[0].config.is_supervised:  # it imitates replies, and checks none
+        _warn_of_conflicts(sides, warn)
+        _warn_of_uncheckable(sides, warn)
 
 
 def _warn_if_templated(prompts: Prompts, warn: Warn) -> None:

@@ -1,7 +1,7 @@
 """Turns messages into a model's prompt and token ids, and ids back into text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
@@ -14,8 +14,9 @@ from rlme.answers.reasoning import REASONING_TAG
 from rlme.config import dates
 from rlme.core import Message, Tokens, UserError, first_line
 from rlme.data.chat_template import ChatTemplate
-from rlme.data.tokenizer_files import copy_processors, open_tokenizer
+from rlme.data.tokenizer_files import copy_processors, open_tokenizer, undo_export
 from rlme.models.architectures import Architecture, architecture_of, has_towers, load_model_config, quiet_transformers
+from rlme.models.sources import tokenizer_behind, whole_model_behind
 
 # For models with relative positions, whose config states no limit. It is flan-t5's training length.
 _DEFAULT_CONTEXT_LENGTH = 2048
@@ -28,19 +29,24 @@ class Tokenizer:
     """A model's Hugging Face tokenizer, with the facts from its config. It loads no weights."""
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise UserError(f"There is no model folder {name}. Give a folder with config.json, or a hub name.")
         quiet_transformers()
         self.name = name
+        self.base_name = whole_model_behind(name)  # another, where the name is a run's or an adapter's
+        if self.base_name.startswith((".", "/")) and not Path(self.base_name).is_dir():
+            raise UserError(
+                f"There is no model folder {self.base_name}. Give a folder with config.json, or a hub name."
+            )
         try:
             self.model_config = load_model_config(name, trust_remote_code)
-            self.hf_tokenizer = open_tokenizer(name, trust_remote_code)
+            self.hf_tokenizer = open_tokenizer(tokenizer_behind(name), trust_remote_code)
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Cannot open the model {name} ({first_line(error)}). Give a hub name that you can "
-                "reach, or a folder with a whole model (`rlme export` makes one from a run). A model "
+                f"Cannot open the model {self.base_name} ({first_line(error)}). Give a hub name that you can "
+                "reach, or the folder of a whole model, of a run or of a PEFT adapter. A model "
                 "that brings its own code needs --set model.trust_remote_code=true."
             ) from None
+        # Where the model is an export: the settings that its prompts were made with, by dotted key.
+        self.exported_settings = undo_export(self.hf_tokenizer)
         self.template = ChatTemplate(self.hf_tokenizer)
 
     @cached_property
@@ -72,7 +78,7 @@ class Tokenizer:
 
         sources = [self.hf_tokenizer, self.model_config, self.model_config.get_text_config()]
         with suppress(OSError):  # a model need not have a generation config
-            sources.append(GenerationConfig.from_pretrained(self.name))
+            sources.append(GenerationConfig.from_pretrained(self.base_name))
         stop_tokens: set[Any] = set()
         for source in sources:
             ids = getattr(source, "eos_token_id", None)
@@ -99,7 +105,11 @@ class Tokenizer:
         """Write the tokenizer beside a model. One with a vision tower also needs its processors, to be served."""
         self.hf_tokenizer.save_pretrained(folder)
         if has_towers(self.model_config):
-            copy_processors(self.name, folder)
+            copy_processors(self.base_name, folder)
+
+    def make_missing_weights(self, say: Callable[[str], None]) -> None:
+        """A built-in model gets its weights only just before it loads."""
+        self.architecture.make_missing_weights(self.base_name, say)
 
     def leading_control_token(self, text: str) -> int | None:
         """The id of the control token that a text begins with, unless `decode` would keep that token."""
@@ -116,17 +126,25 @@ class Tokenizer:
         return ""
 
     def chat(
-        self, messages: Sequence[Message], *, default_system: bool = True, thinking: bool = False, date: str = ""
+        self,
+        messages: Sequence[Message],
+        *,
+        default_system: bool = True,
+        thinking: bool = False,
+        date: str = "",
+        finished: bool = False,
     ) -> str:
         """The conversation in the model's chat template, up to where the reply begins.
 
         With `default_system=False`, a system turn that the template adds by itself is left out.
-        `date` is the day that the template is told, by default today.
+        `date` is the day that the template is told, by default today. A `finished` one has its reply already.
         """
         date = date or dates.today()
         messages = [Message(role, self.escape_control_tokens(content)) for role, content in messages]
         try:
-            return self.template.render(messages, default_system=default_system, thinking=thinking, date=date)
+            return self.template.render(
+                messages, default_system=default_system, thinking=thinking, date=date, finished=finished
+            )
         except TemplateError as error:
             raise UserError(
                 f"The chat template of {self.name} refuses this conversation ({error}). "

@@ -11,6 +11,9 @@ from typing import Any
 
 from rlme.core import UserError
 
+# An export's chat template begins with this mark if it builds a run's prompts. The file has the model's own.
+EXPORT_MARK = "{# rlme: the prompts of training #}"
+EXPORT_FILE = "rlme.json"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -24,6 +27,20 @@ def open_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if tekken_file and not tokenizer.chat_template:
         tokenizer.chat_template = _read_chat_template(name)
     return tokenizer
+
+
+def undo_export(tokenizer: Any) -> dict[str, Any]:
+    """Give an export's tokenizer the model's own chat template back, and return the settings that changed it.
+
+    rlme builds prompts from settings. A template that did so too would add an opening twice, and to a judge's prompt.
+    """
+    is_marked = str(tokenizer.chat_template).startswith(EXPORT_MARK)
+    path = _find_file(tokenizer.name_or_path, EXPORT_FILE) if is_marked else None
+    if not path:
+        return {}
+    exported = json.loads(path.read_bytes())
+    tokenizer.chat_template = exported["chat_template"]
+    return exported["settings"]
 
 
 def copy_processors(name: str, folder: str | Path) -> None:

@@ -44,6 +44,9 @@ def choose_engine(
     has_vllm = assume_vllm or find_spec("vllm") is not None
     dtype = _choose_dtype(config, gpus, has_bfloat16, model_config)
     vllm_obstacle = architecture_of(model_config).vllm_obstacle if model_config else ""
+    if config.model.quantize != "none":
+        _check_quantizing(config.model.name, model_config)
+        vllm_obstacle = "vLLM cannot hold the weights of model.quantize"
     wants_vllm = config.rollout.engine == "vllm" or (config.rollout.engine == "auto" and gpus > 0)
     if wants_vllm and has_vllm and model_config and not vllm_obstacle:
         uses_lora = config.model.lora_rank > 0
@@ -80,6 +83,13 @@ def choose_judge_engine(config: Config, name: str, model_config: Any) -> tuple[s
     if not is_automatic:
         raise UserError(f"The judge {name} cannot run on vLLM: {obstacle}. Drop judging.engine.")
     return "transformers", f"The judge {name} runs on the transformers engine: {obstacle}."
+
+
+def _check_quantizing(name: str, model_config: Any) -> None:
+    if not find_spec("bitsandbytes"):
+        raise UserError("model.quantize needs bitsandbytes, which is not installed. Install rlme's `quantize` extra.")
+    if getattr(model_config, "quantization_config", None):
+        raise UserError(f"{name} is quantized already. Drop model.quantize, or give the model's unquantized form.")
 
 
 def _choose_dtype(config: Config, gpus: int, has_bfloat16: bool, model_config: Any) -> str:

@@ -19,6 +19,7 @@ from rlme.core import Completion, Request, RlmeError, Sampling
 from rlme.core.errors import OVERFLOW_ADVICE
 from rlme.engines.kv_cache import Cell, GroupKVCache
 from rlme.models.devices import to_device
+from rlme.models.distribution import Distribution
 from rlme.models.head import Head, log_softmax
 
 _VOCABULARY_BLOCK = 128  # tokens; see `_inverse_cdf`
@@ -41,6 +42,8 @@ class _Reply:
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        if self.sampling.on_token:
+            self.sampling.on_token(token)
         self.stopped = token in self.sampling.stop or self._has_stop_string()
 
     def _has_stop_string(self) -> bool:
@@ -86,7 +89,7 @@ def decode_shared(
         for row, branch in enumerate(branches):
             rows += [row] * len(branch)
             active += branch
-        _draw_next_tokens(head(states), rows, active, sampling.temperature)
+        _draw_next_tokens(head(states), rows, active, sampling)
 
         # Replies stay in one branch only if they drew the same token.
         unfinished = []
@@ -131,7 +134,7 @@ def decode_plain(
     def force_our_tokens(_input_ids: Tensor, logits: Tensor) -> Tensor:
         rows = [row for row, reply in enumerate(replies) if not reply.finished and not unread[row]]
         if rows:
-            _draw_next_tokens(logits, rows, [replies[row] for row in rows], sampling.temperature)
+            _draw_next_tokens(logits, rows, [replies[row] for row in rows], sampling)
         tokens = [rest.popleft() if rest else reply.tokens[-1] for rest, reply in zip(unread, replies, strict=True)]
         forced_logits = torch.full_like(logits, -torch.inf)  # [reply, vocabulary]
         return forced_logits.scatter_(1, to_device(tokens, logits.device)[:, None], 0)
@@ -165,14 +168,15 @@ def _completions(replies: list[_Reply]) -> list[Completion]:
     return [reply.completion() for reply in replies]
 
 
-def _draw_next_tokens(logits: Tensor, rows: list[int], replies: list[_Reply], temperature: float) -> None:
+def _draw_next_tokens(logits: Tensor, rows: list[int], replies: list[_Reply], sampling: Sampling) -> None:
     """Append a token and its log-prob to each reply. `replies[i]` draws from `logits[rows[i]]`.
 
     A temperature of 0 takes the likeliest token, and gives its log-prob at a temperature of 1.
     """
-    logprobs = log_softmax(logits, temperature or 1)  # [row, vocabulary]
+    logprobs = log_softmax(logits, sampling.temperature or 1)  # [row, vocabulary]
     row_indices = to_device(rows, logits.device)
-    if temperature:
+    if sampling.temperature:
+        logprobs = Distribution(top_p=sampling.top_p, top_k=sampling.top_k).truncate(logprobs)
         precision = torch.float32 if logits.is_mps else torch.float64  # Apple's GPU has no float64
         quantiles = to_device([[reply.rng.random()] for reply in replies], logits.device, precision)  # [reply, 1]
         last_token = logits.shape[1] - 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlme.models.loading import linear_layers
 from rlme.models.products import float32_linear, linear, prepacked, suits_onednn
+from rlme.models.quantized import QuantizedLinear
 
 
 class Adapter(NamedTuple):
@@ -39,14 +40,25 @@ class ServingLinear(torch.nn.Module):
         self.adapter: Adapter | None = None
         self.use_adapter = True
         self.folded: Tensor | None = None
-        self.set_weight(layer.weight.detach())
+        self.dtype = layer.weight.dtype
+        # A quantized weight stays packed, since holding it whole is what that setting avoids.
+        self.quantized = layer if isinstance(layer, QuantizedLinear) else None
+        if self.quantized:
+            self.prepack = False
+        else:
+            self.set_weight(layer.weight.detach())
         self.out_features = self.weight.shape[0]
+
+    @property
+    def weight(self) -> Tensor:
+        """[out, in]"""
+        return self.quantized.weight if self.quantized else self._weight
 
     def set_weight(self, weight: Tensor) -> None:
         """Take a weight that is laid out as the original layer's was."""
         if self.is_transposed:
             weight = weight.T
-        self.weight = prepacked(weight) if self.prepack and not self.is_borrowed else weight  # [out, in]
+        self._weight = prepacked(weight) if self.prepack and not self.is_borrowed else weight
 
     def set_adapter(self, adapter: Adapter | None) -> None:
         self.adapter = adapter

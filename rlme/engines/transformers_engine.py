@@ -117,7 +117,7 @@ class TransformersEngine:
         totals: dict[TokenPair, float] = {}
         for indices in micro_batches(pairs, self.scoring_tokens, self.path):
             batch = [pairs[index] for index in indices]
-            logprobs = token_logprobs(self.model, batch, temperature=1.0, path=self.path)
+            logprobs = token_logprobs(self.model, batch, self.path)
             sums = torch.stack([pair_logprobs.sum() for pair_logprobs in logprobs])
             totals.update(zip(batch, sums.tolist(), strict=True))
         return totals
@@ -145,7 +145,7 @@ class TransformersEngine:
             return
 
         for name, layer in self.layers.items():
-            layer.set_weight(self._to_tensor(weights.tensors[f"{name}.weight"], layer.weight.dtype))
+            layer.set_weight(self._to_tensor(weights.tensors[f"{name}.weight"], layer.dtype))
         # The rest: embeddings, norms and biases.
         for name, parameter in self.model.named_parameters():
             parameter.copy_(self._to_tensor(weights.tensors[name], parameter.dtype))
@@ -156,7 +156,7 @@ class TransformersEngine:
         up_name = adapter_name(f"{layer_name}.lora_B.weight")
         if up_name not in weights.tensors or not weights.tensors[up_name].any():
             return None
-        dtype = self.layers[layer_name].weight.dtype
+        dtype = self.layers[layer_name].dtype
         down = self._to_tensor(weights.tensors[down_name], dtype).T
         up = (self._to_tensor(weights.tensors[up_name], dtype) * scale).T.contiguous()
         return Adapter(down, up)

@@ -258,7 +258,7 @@ def _start(config: Config, max_length: int, options: dict[str, Any]) -> Any:
             dtype=compute_dtype(config.model),
             trust_remote_code=config.model.trust_remote_code,
             max_model_len=max_length,
-            logprobs_mode="processed_logprobs",  # after the temperature, as in the learner
+            logprobs_mode="processed_logprobs",  # after the temperature, top-k and top-p, as in the learner
             generation_config="vllm",  # not the checkpoint's top-k or penalty
             hf_overrides=_with_float32_head,
             language_model_only=True,  # no vision tower, and no image processor
@@ -349,6 +349,8 @@ def _sample_settings(sampling: Sampling, seed: int) -> dict[str, Any]:
     return {
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
         "logprobs": 0,  # the drawn token's, and no others
         "seed": seed,
         "stop_token_ids": list(sampling.stop),

@@ -41,7 +41,7 @@ def add_adapters(model: Any, config: Config) -> Any:
             weight.requires_grad_(False)
 
     for module in model.modules():
-        if type(module) is LoraLinear and suits_onednn(module.weight):
+        if type(module) is LoraLinear and config.model.quantize == "none" and suits_onednn(module.weight):
             module.forward = partial(_fused_forward, module)
     return peft_model
 

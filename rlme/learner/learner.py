@@ -17,14 +17,15 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from rlme.config import Config
+from rlme.config.schedule import learning_rate_at
 from rlme.core import RlmeError, Tokens, TrainSequence, Weights
 from rlme.core.batching import balance
 from rlme.core.errors import OVERFLOW_ADVICE
 from rlme.core.shortages import is_out_of_memory
 from rlme.learner import checkpoint
 from rlme.learner.loss_scaling import loss_factors
-from rlme.learner.losses import kl_estimate, loss_scales, policy_gradient_losses
-from rlme.learner.policy import Policy
+from rlme.learner.losses import entropy_scale, kl_estimate, loss_scales, policy_gradient_losses
+from rlme.learner.policy import Policy, TokenScores
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import unshard
 from rlme.learner.transfer import WeightSender
@@ -68,8 +69,7 @@ class Learner:
 
     def update(self, groups: Sequence[Sequence[TrainSequence]], step: int) -> dict[str, float]:
         """Make all the optimiser steps for one training step's sequences, and return their metrics."""
-        warmup_factor = min(1.0, step / max(1, self.settings.warmup_steps))
-        learning_rate = self.config.learning_rate * warmup_factor
+        learning_rate = learning_rate_at(self.config, step)
         self.optimizer.param_groups[0]["lr"] = learning_rate
 
         minibatches = _split_into_minibatches(groups, self.settings.minibatches)
@@ -77,7 +77,7 @@ class Learner:
             measured = self._my_sampled_sequences(minibatches)
         else:
             # Every group is flat, so all are skipped. The health check still needs a `logprob_gap`.
-            measured = [groups[0][0]]
+            measured = [sequence for sequence in groups[0][:1] if sequence.loss == "policy_gradient"]
         frozen = self._within_memory(lambda: self._freeze_logprobs(measured, first_minibatch=minibatches[0]))
 
         losses, grad_norms = [], []
@@ -122,12 +122,15 @@ class Learner:
 
         totals: dict[str, Tensor | float] = {"loss": 0.0}
         totals |= {sequence.loss_metric: 0.0 for sequence in minibatch if sequence.loss_metric}
+        entropy_factor = entropy_scale(self.settings, minibatch)
         self.optimizer.zero_grad()
         for micro_batch in self.policy.forward_passes(my_sequences):
             sequence_losses = []
-            for index, logprobs in micro_batch.items():
+            for index, scores in micro_batch.items():
                 sequence = my_sequences[index]
-                sequence_loss = my_scales[index] * self._summed_loss(sequence, logprobs, frozen)
+                sequence_loss = my_scales[index] * self._summed_loss(sequence, scores.logprobs, frozen)
+                if entropy_factor and sequence.loss == "policy_gradient":
+                    sequence_loss = sequence_loss - entropy_factor * _summed_entropy(scores)
                 sequence_losses.append(sequence_loss)
                 if sequence.loss_metric:
                     totals[sequence.loss_metric] += sequence_loss.detach()
@@ -140,7 +143,9 @@ class Learner:
         """For each sequence, about how much one of its log-probs counts in the loss."""
         weights = []
         for sequence, scale in zip(minibatch, scales, strict=True):
-            slope = 1.0 if sequence.loss == "supervised" else abs(sequence.weight) + self.settings.kl
+            slope = abs(sequence.weight) + self.settings.kl + self.settings.entropy_bonus
+            if sequence.loss == "supervised":
+                slope = 1.0
             weights.append(abs(scale) * slope)
         return weights
 
@@ -223,6 +228,8 @@ class Learner:
                 kl = kl_estimate(old_logprobs, reference_logprobs).sum().item()
 
         gap, kl, token_count = self.process_group.all_reduce_floats([gap, kl, token_count])
+        if not token_count:  # no engine drew any of them
+            return {}
         metrics = {"logprob_gap": gap / token_count}
         if self.settings.kl:
             metrics["kl"] = kl / token_count
@@ -231,8 +238,8 @@ class Learner:
     # Which sequences this learner works on.
 
     def _has_gradient(self, sequence: TrainSequence) -> bool:
-        """With no advantage and no KL term, a sequence's gradient is exactly zero, and it is skipped."""
-        return sequence.loss == "supervised" or bool(sequence.weight or self.settings.kl)
+        """With no advantage, KL term or entropy bonus, a sequence's gradient is exactly zero, and it is skipped."""
+        return sequence.loss == "supervised" or bool(sequence.weight or self.settings.kl or self.settings.entropy_bonus)
 
     def _my_share(self, minibatch: Minibatch) -> list[int]:
         """The indices that this learner trains on. A prompt goes to one learner, to be computed once."""
@@ -266,6 +273,17 @@ class Learner:
         return any(self._has_gradient(sequence) for sequence in sequences if sequence.loss == "policy_gradient")
 
     # The other calls that cluster/learner_pool.py makes.
+
+    def summed_losses(self, sequences: Sequence[TrainSequence]) -> list[float]:
+        """The negative log-likelihood of each supervised sequence's trained tokens. No weight moves."""
+        my_indices = self._my_share(sequences)
+        my_sequences = [sequences[index] for index in my_indices]
+        logprobs = self._within_memory(lambda: self.policy.logprobs_without_gradient(my_sequences))
+        losses = [0.0] * len(sequences)
+        for index in my_indices:
+            losses[index] = -logprobs[sequences[index]].sum().item()
+        release_memory(self.policy.model.device)
+        return self.process_group.all_reduce_floats(losses)
 
     def open_rendezvous(self, address: str) -> int:
         return self.process_group.open_rendezvous(address)
@@ -302,6 +320,11 @@ class Learner:
 
     def load_state(self, folder: str) -> None:
         checkpoint.load(folder, self.policy, self.optimizer)
+
+
+def _summed_entropy(scores: TokenScores) -> Tensor:
+    assert scores.entropies is not None
+    return scores.entropies.sum()
 
 
 def _split_into_minibatches(groups: Sequence[Sequence[TrainSequence]], count: int) -> list[Minibatch]:

@@ -68,6 +68,12 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return (reference_logprobs - logprobs).exp() - (reference_logprobs - logprobs) - 1
 
 
+def entropy_scale(config: LearnerConfig, minibatch: Sequence[TrainSequence]) -> float:
+    """The factor on each drawn token's entropy. As in TRL, the bonus is a mean over tokens under any aggregation."""
+    lengths = [len(sequence.trained_positions) for sequence in minibatch if sequence.loss == "policy_gradient"]
+    return config.entropy_bonus / max(1, sum(lengths))
+
+
 def loss_scales(config: LearnerConfig, minibatch: Sequence[TrainSequence], max_tokens: int) -> list[float]:
     """For each sequence, the factor on the sum of its tokens' losses.
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,21 @@ from rlme.learner.adapters import add_adapters
 from rlme.learner.process_group import ProcessGroup
 from rlme.learner.sharding import LogprobModule, recompute_layers, shard, unshard
 from rlme.models.devices import compute_dtype, device_for, is_float32_on_cpu, to_device
+from rlme.models.distribution import Distribution
+from rlme.models.head import chunked_logprobs, chunked_statistics
 from rlme.models.loading import load_model, tower_weights, twin_of
-from rlme.models.logprobs import PrefixSplit, micro_batches, split_by_prompt, token_logprobs
+from rlme.models.logprobs import HeadReader, PrefixSplit, micro_batches, split_by_prompt, token_logprobs
 from rlme.models.paths import choose_path
 from rlme.models.sharing import SharedPrefix
 
 _DUMMY = TrainSequence(tokens=(0, 0), mask=(False, True), weight=0.0)
+
+
+class TokenScores(NamedTuple):
+    """What a forward pass tells of one sequence's trained tokens."""
+
+    logprobs: Tensor
+    entropies: Tensor | None  # of the whole distribution at each; None where nothing needs them
 
 
 class Policy:
@@ -37,6 +46,7 @@ class Policy:
         self.dtype = compute_dtype(config.model)
         self.is_sharded = config.learner.shard and self.process_group.size > 1
         self.micro_batch_tokens = config.micro_batch_tokens  # the learner lowers it if memory runs out
+        self._read_head = _head_reader(config)
         uses_lora = config.model.lora_rank > 0
 
         # A sharded model moves to the GPUs later, in pieces.
@@ -69,25 +79,25 @@ class Policy:
         """The weights that train, by name."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
-    def forward_passes(self, sequences: Sequence[TrainSequence]) -> Iterator[dict[int, Tensor]]:
+    def forward_passes(self, sequences: Sequence[TrainSequence]) -> Iterator[dict[int, TokenScores]]:
         """Run the model one micro-batch at a time, with gradients.
 
-        Each yield maps a sequence's index to the log-probs of its trained tokens. The caller must run
+        Each yield maps a sequence's index to the scores of its trained tokens. The caller must run
         the backward pass of one micro-batch before it takes the next.
         """
         splits = self._split_by_prefix(sequences)
         pass_count = sum(len(split.micro_batches) for split in splits)
         for _ in range(self._dummy_passes_needed(pass_count)):
-            (dummy_logprobs,) = self._logprobs([_DUMMY], self._current)
-            (0 * dummy_logprobs).backward()
+            (dummy_scores,) = self._scores([_DUMMY], self._current)
+            (0 * dummy_scores.logprobs).backward()
 
         for split in splits:
             with self._autocast():
                 prefix = SharedPrefix(self.model, split.prefix) if split.prefix else None
             for indices in split.micro_batches:
                 micro_batch = [sequences[index] for index in indices]
-                logprobs = self._logprobs(micro_batch, self._current, prefix)
-                yield dict(zip(indices, logprobs, strict=True))
+                scores = self._scores(micro_batch, self._current, prefix)
+                yield dict(zip(indices, scores, strict=True))
             if prefix:
                 prefix.backward()
 
@@ -100,26 +110,22 @@ class Policy:
         logprobs: dict[TrainSequence, Tensor] = {}
         with self._using_weights(reference) as model:
             for _ in range(self._dummy_passes_needed(len(index_lists))):
-                self._logprobs([_DUMMY], model)
+                self._scores([_DUMMY], model)
             for indices in index_lists:
                 micro_batch = [sequences[index] for index in indices]
-                logprobs.update(zip(micro_batch, self._logprobs(micro_batch, model), strict=True))
+                for sequence, scores in zip(micro_batch, self._scores(micro_batch, model), strict=True):
+                    logprobs[sequence] = scores.logprobs
         return logprobs
 
-    def _logprobs(
+    def _scores(
         self, micro_batch: Sequence[TrainSequence], model: LogprobModule, prefix: SharedPrefix | None = None
-    ) -> list[Tensor]:
-        """One forward pass. Returns the log-probs of each sequence's trained tokens."""
-        arguments = (_as_pairs(micro_batch), self.config.rollout.temperature, self.path, prefix)
+    ) -> list[TokenScores]:
+        """One forward pass."""
+        arguments = (_as_pairs(micro_batch), self.path, self._read_head, prefix)
         with self._autocast():
             # This calls `token_logprobs(..., *arguments)`. Without the lambda, FSDP2 would inspect every token.
-            continuation_logprobs = model(lambda: arguments)
-        trained_logprobs = []
-        for sequence, logprobs in zip(micro_batch, continuation_logprobs, strict=True):
-            positions = sequence.trained_positions
-            is_all_trained = len(positions) == len(logprobs)
-            trained_logprobs.append(logprobs if is_all_trained else logprobs[to_device(positions, logprobs.device)])
-        return trained_logprobs
+            outputs = model(lambda: arguments)
+        return [_trained_scores(sequence, output) for sequence, output in zip(micro_batch, outputs, strict=True)]
 
     def _split_by_prefix(self, sequences: Sequence[TrainSequence]) -> list[PrefixSplit]:
         """Split into micro-batches. A group that needs several gets its prompt as their shared prefix."""
@@ -207,6 +213,26 @@ class Policy:
         if tensors := self.gather(self.parameters):
             adapters = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
             self.peft.save_pretrained(folder, save_embedding_layers=False, state_dict=adapters)
+
+
+def _head_reader(config: Config) -> HeadReader:
+    """Log-probs alone are cheaper, so the other statistics are computed only where a setting needs them."""
+    distribution = Distribution(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
+    if distribution.is_truncated or config.learner.entropy_bonus:
+        return partial(chunked_statistics, distribution=distribution)
+    return partial(chunked_logprobs, temperature=distribution.temperature)
+
+
+def _trained_scores(sequence: TrainSequence, output: Tensor) -> TokenScores:
+    """Pick the trained tokens out of what the head gave for the sequence's whole continuation."""
+    positions = sequence.trained_positions
+    if len(positions) < output.shape[-1]:
+        output = output[..., to_device(positions, output.device)]
+    if output.ndim == 1:
+        return TokenScores(output, entropies=None)
+    whole_logprobs, truncated_logprobs, entropies = output
+    was_drawn = sequence.loss == "policy_gradient"  # top-p and top-k apply only to drawing
+    return TokenScores(truncated_logprobs if was_drawn else whole_logprobs, entropies)
 
 
 def _round_embeddings(model: Any, dtype: torch.dtype) -> None:

@@ -20,10 +20,9 @@ def with_loop_credit(kind: str, output: Any, logprobs_from: Callable[[Tensor], T
     if not torch.is_grad_enabled():
         return logprobs_from(output.last_hidden_state)
 
-    # [loop, target]
-    by_loop = torch.stack([logprobs_from(states) for states in output.loop_states])
+    by_loop = [logprobs_from(states) for states in output.loop_states]
     weights = _loop_weights(kind, output, nodes)
-    weighted_mean = (by_loop * weights / weights.sum(0)).sum(0)  # [target]
+    weighted_mean = (torch.stack(by_loop, -2) * weights / weights.sum(0)).sum(-2)  # over the loops
     # The term in parentheses is zero, but has the mean's gradient.
     return by_loop[-1].detach() + (weighted_mean - weighted_mean.detach())
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlme.core import UserError
 from rlme.core.names import ARCHITECTURE_GROUP
+from rlme.models.sources import whole_model_behind
 
 FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability: Ampere. Older cards only emulate it, slowly
 # The model types whose activations pass float16's largest number. vLLM refuses the same ones.
@@ -102,6 +103,7 @@ def load_model_config(name: str, trust_remote_code: bool) -> Any:
     """The model's config.json, as transformers reads it."""
     from transformers import AutoConfig
 
+    name = whole_model_behind(name)
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except ValueError:

@@ -7,6 +7,7 @@ A batch's logits, [token, vocabulary], would be its largest tensor by far. So `l
 this module, which keeps only one chunk of them in memory at a time.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlme.models.attention import soft_cap
 from rlme.models.devices import to_device
+from rlme.models.distribution import Distribution
 from rlme.models.products import linear
 
 CHUNK_LOGITS = 2**25  # 128 MiB in float32
@@ -77,27 +79,55 @@ def chunked_logprobs(head: Head, states: Tensor, rows: Tensor, targets: Tensor, 
     def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
         return log_softmax(head(chunk), temperature)[chunk_rows, chunk_targets]
 
-    needs_gradient = torch.is_grad_enabled() and states.requires_grad
-    is_frozen = head.is_frozen_float32_product
+    def pick_from_frozen_head(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
+        return _FrozenHead.apply(chunk, chunk_rows, chunk_targets, head.layer, temperature)
+
+    if _needs_gradient(states) and head.is_frozen_float32_product:
+        return _in_chunks(pick_from_frozen_head, head, states, rows, targets, recomputes=False)
+    return _in_chunks(pick, head, states, rows, targets, recomputes=_needs_gradient(states))
+
+
+def chunked_statistics(head: Head, states: Tensor, rows: Tensor, targets: Tensor, distribution: Distribution) -> Tensor:
+    """As `chunked_logprobs`, but [3, target], for top-p, top-k and the entropy bonus.
+
+    The three are the target's log-prob, the same among the tokens that are kept, and the entropy at its place.
+    """
+
+    def pick(chunk: Tensor, chunk_rows: Tensor, chunk_targets: Tensor) -> Tensor:
+        logprobs = log_softmax(head(chunk), distribution.temperature)  # [row, vocabulary]
+        picked = logprobs[chunk_rows, chunk_targets]
+        entropies = -(logprobs.exp() * logprobs).sum(-1)
+        return torch.stack([picked, distribution.renormalise(logprobs, chunk_rows, picked), entropies[chunk_rows]])
+
+    return _in_chunks(pick, head, states, rows, targets, recomputes=_needs_gradient(states))
+
+
+def _needs_gradient(states: Tensor) -> bool:
+    return torch.is_grad_enabled() and states.requires_grad
+
+
+def _in_chunks(
+    pick: Callable[..., Tensor], head: Head, states: Tensor, rows: Tensor, targets: Tensor, *, recomputes: bool
+) -> Tensor:
+    """Call `pick` on each chunk of the states with its own targets, and join the results in the targets' order.
+
+    If it `recomputes`, the backward pass computes the logits again. The last chunk's are simply
+    kept, since they are the first that it needs.
+    """
     rows_per_chunk = _rows_per_chunk(head, on_gpu=states.is_cuda)
     chunks = states.split(rows_per_chunk)
-
-    logprobs = torch.zeros(len(rows), device=states.device)
+    picked = []
+    order = []
     for index, chunk in enumerate(chunks):
         in_chunk = (rows // rows_per_chunk == index).nonzero()[:, 0]  # indices into `targets`
         chunk_rows = to_device(rows[in_chunk] - index * rows_per_chunk, states.device)
-        chunk_targets = to_device(targets[in_chunk], states.device)
-        is_last = index == len(chunks) - 1
-        if needs_gradient and is_frozen:
-            picked = _FrozenHead.apply(chunk, chunk_rows, chunk_targets, head.layer, temperature)
-        elif needs_gradient and not is_last:
-            # The backward pass computes these logits again. The last chunk's are simply kept,
-            # since they are the first that it needs.
-            picked = checkpoint(pick, chunk, chunk_rows, chunk_targets, use_reentrant=False, preserve_rng_state=False)
+        arguments = (chunk, chunk_rows, to_device(targets[in_chunk], states.device))
+        if recomputes and index < len(chunks) - 1:
+            picked.append(checkpoint(pick, *arguments, use_reentrant=False, preserve_rng_state=False))
         else:
-            picked = pick(chunk, chunk_rows, chunk_targets)
-        logprobs = logprobs.index_copy(0, to_device(in_chunk, states.device), picked)
-    return logprobs
+            picked.append(pick(*arguments))
+        order.append(in_chunk)
+    return torch.cat(picked, -1).index_select(-1, to_device(torch.cat(order).argsort(), states.device))
 
 
 def _rows_per_chunk(head: Head, on_gpu: bool) -> int:

@@ -26,6 +26,7 @@ from rlme.core.tokens import adapter_name
 from rlme.models.architectures import has_towers, is_classifier, load_model_config, quiet_transformers
 from rlme.models.devices import best_device
 from rlme.models.products import float32_linear
+from rlme.models.quantized import QuantizedLinear
 
 # gpt-oss and Ministral 3 are published in these formats, whose kernels have no backward pass.
 _UNPACKED_FORMATS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
@@ -59,7 +60,11 @@ def load_model(
     if head in linear_layers(model).values():
         # See head.py. The reference is weak, so that a head that is replaced is freed at once.
         head.forward = partial(_float32_forward, weakref.proxy(head))
-    return model.to(device or best_device()).eval()
+    device = device or best_device()
+    if config.quantize != "none":
+        for name in list(adapted_layers(model)):  # one at a time, so that the device never holds them all whole
+            model.set_submodule(name, QuantizedLinear(model.get_submodule(name), config.quantize, device))
+    return model.to(device).eval()
 
 
 def _loading_options(model_config: Any) -> dict[str, Any]:
@@ -116,7 +121,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
     """Find the model's linear layers, by name. GPT-2's Conv1D is one, with a transposed weight."""
     layers = {}
     for name, module in model.named_modules():
-        if type(module) in (torch.nn.Linear, Conv1D):
+        if type(module) in (torch.nn.Linear, QuantizedLinear, Conv1D):
             layers[name] = module
     return layers
 

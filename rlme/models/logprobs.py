@@ -4,13 +4,14 @@ The learner trains on them, and the transformers engine scores a judge's verdict
 first split their pairs into micro-batches, and then call `token_logprobs` for each:
 
     for batch in micro_batches(pairs, budget, path):
-        logprobs = token_logprobs(model, [pairs[index] for index in batch], temperature, path)
+        logprobs = token_logprobs(model, [pairs[index] for index in batch], path)
 
 `path` is what `choose_path` said of the model. If it shares prefixes, a micro-batch runs as one
 prefix tree. If not, each sequence takes a row of the model's own forward pass: the plain path.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ from rlme.models.loading import language_model
 from rlme.models.paths import ForwardPath
 from rlme.models.sharing import SharedPrefix, run_tree
 from rlme.models.tree import build_tree, split_by_budget
+
+# Takes the first four arguments of `chunked_logprobs`, and returns [target] or, with more to tell, [any, target].
+HeadReader = Callable[[Head, Tensor, Tensor, Tensor], Tensor]
+_AT_TEMPERATURE_1: HeadReader = partial(chunked_logprobs, temperature=1.0)
 
 # Turns hidden states, [row, node, hidden], into the log-probs of the targets, [target].
 LogprobsFromStates = Callable[[Tensor], Tensor]
@@ -110,14 +115,15 @@ def _read_last_states(output: Any, logprobs_from: LogprobsFromStates, _nodes: li
 def token_logprobs(
     model: Any,
     pairs: Sequence[TokenPair],
-    temperature: float,
     path: ForwardPath,
+    read_head: HeadReader = _AT_TEMPERATURE_1,
     prefix: SharedPrefix | None = None,
     readout: Readout = _read_last_states,
 ) -> list[Tensor]:
     """Return the float32 log-prob of each token of each continuation, for one micro-batch.
 
-    A `prefix` is the start of all the prompts, which has been computed already.
+    A `prefix` is the start of all the prompts, which has been computed already. Where `read_head`
+    gives several numbers for a token, each result is [any, token].
     """
     if prefix:
         pairs = [(prompt[prefix.length :], continuation) for prompt, continuation in pairs]
@@ -139,14 +145,14 @@ def token_logprobs(
     def logprobs_from(states: Tensor) -> Tensor:
         predicting_states = states.flatten(0, 1)[to_device(unique_nodes, states.device)]
         head = Head.of(model) if path.has_separate_head else Head(torch.nn.Identity(), states.shape[-1])
-        return chunked_logprobs(head, predicting_states, rows, torch.tensor(targets), temperature)
+        return read_head(head, predicting_states, rows, torch.tensor(targets))
 
     if path.has_separate_head:
         logprobs = readout(output, logprobs_from, nodes)  # [target]
     else:
         logprobs = logprobs_from(output.logits)
     lengths = [len(continuation) for _, continuation in pairs]
-    return list(logprobs.split(lengths))
+    return list(logprobs.split(lengths, -1))
 
 
 def _input_tokens(pair: TokenPair) -> Tokens:

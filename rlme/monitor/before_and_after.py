@@ -64,6 +64,23 @@ class BeforeAndAfter:
         pairs = self.pairs
         return random.Random(0).sample(pairs, min(_EXAMPLE_COUNT, len(pairs)))
 
+    @property
+    def example_texts(self) -> list[dict[str, str]]:
+        """Those pairs as run.json holds them."""
+        return [{"prompt": question_of(new), "before": old["text"], "after": new["text"]} for old, new in self.examples]
+
+    def of_dataset(self, name: str) -> "BeforeAndAfter":
+        """The replies to one dataset of a mix."""
+        before = [reply for reply in self.before if reply["data"] == name]
+        return BeforeAndAfter(before, [reply for reply in self.after if reply["data"] == name])
+
+    def preference(self, run: RunFolder) -> Paired | None:
+        """Compare how often a person chose the untrained model's reply, and the trained one's."""
+        answers = self.answers(run).values()
+        chose_untrained = [float(answer == BEFORE) for answer in answers]
+        chose_trained = [float(answer == AFTER) for answer in answers]
+        return paired(chose_untrained, chose_trained)
+
     def change(self, read: Callable[[Reply], float | None]) -> Paired | None:
         """Measure how a figure changed in training. `read` takes that figure from one reply."""
         before = [read(reply) for reply in self.before]

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlme.core import UserError
 from rlme.monitor.held_out import HeldOutSet, ProblemResult, untrained_samples
-from rlme.monitor.reply_metrics import mean_of_known, mean_of_parts, reply_fields, reply_metrics
+from rlme.monitor.reply_metrics import dataset_metrics, mean_of_known, mean_of_parts, reply_fields, reply_metrics
 from rlme.monitor.signs import echo
 from rlme.monitor.step_alarms import alarm_figures
 from rlme.rollout.sampler import Sampler
@@ -65,6 +65,7 @@ class Evaluator:
             **mean_of_parts("reward", [line["parts"] for line in reply_lines]),
             "on_task": mean_of_known(line["on_task"] for line in reply_lines),
             "echo": fmean(echo(reply_lines)),
+            **dataset_metrics(reply_lines),
             "problems": len(results),
             "monitors": _summarise(readings),
         }

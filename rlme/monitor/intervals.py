@@ -82,6 +82,13 @@ class Paired:
         """Whether the figure fell by more than noise explains."""
         return self.z <= -_Z_BEYOND_NOISE
 
+    def describe(self) -> str:
+        """Write it as "went from 0.20 to 0.50 (+0.30, 95% interval +0.10 to +0.50)"."""
+        details = f"{self.difference.value:+.2f}"
+        if self.difference.is_known:
+            details += f", 95% interval {self.difference.low:+.2f} to {self.difference.high:+.2f}"
+        return f"went from {self.before:.2f} to {self.after:.2f} ({details})"
+
 
 def paired(before: Sequence[float | None], after: Sequence[float | None]) -> Paired | None:
     """Compare two measurements, problem by problem. Return None where no problem has both."""

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
@@ -15,6 +16,7 @@ _UNSPACED_SCRIPTS = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # T
 def reply_fields(sample: Sample, accuracy: Score | None) -> dict[str, Any]:
     """The fields that every log of replies has for one reply."""
     return {
+        **({"data": sample.dataset} if sample.dataset else {}),
         "prompt": sample.prompt,
         "text": sample.text,
         "extracted": sample.extracted,
@@ -34,6 +36,21 @@ def reply_metrics(groups: Sequence[Group], accuracies: Sequence[Sequence[Score |
         "length_tokens": fmean(len(sample.tokens) for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
     }
+
+
+def dataset_metrics(reply_lines: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Where a run has several datasets: each one's main figures, under `data/NAME/FIGURE`, from replies' log lines."""
+    lines_by_dataset = defaultdict(list)
+    for line in reply_lines:
+        if "data" in line:
+            lines_by_dataset[line["data"]].append(line)
+    metrics: dict[str, Any] = {}
+    for name, lines in lines_by_dataset.items():
+        metrics[f"data/{name}/accuracy"] = mean_of_known(line["correct"] for line in lines)
+        metrics[f"data/{name}/reward"] = mean_of_known(line["reward"] for line in lines)
+        metrics[f"data/{name}/length_chars"] = fmean(len(line["text"]) for line in lines)
+        metrics[f"data/{name}/replies"] = len(lines)
+    return metrics
 
 
 def mean_of_known(values: Iterable[float | None]) -> float | None:

@@ -13,13 +13,15 @@ the alarms and those answers. The result is kept in run.json:
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rlme.monitor.alarms import standing_alarms
 from rlme.monitor.audit.findings import Findings
-from rlme.monitor.before_and_after import AFTER, BEFORE, BeforeAndAfter, question_of
-from rlme.monitor.intervals import FEWEST_PAIRS, Paired, paired
+from rlme.monitor.before_and_after import BeforeAndAfter
+from rlme.monitor.intervals import FEWEST_PAIRS, Paired
 from rlme.monitor.signs import find_signs
+from rlme.monitor.supervised_verdict import supervised_verdict
 from rlme.monitor.trends import has_risen
 from rlme.store.folder import RunFolder
 
@@ -66,6 +68,8 @@ class _Decision(NamedTuple):
 
 def decide(run: RunFolder) -> dict[str, Any]:
     """Reach the verdict on a finished run, as run.json holds it under `verdict`."""
+    if not run.config["reward"]:
+        return supervised_verdict(run)
     evidence = _gather(run)
     decision = _weigh(evidence)
     reasons = [decision.reason, *evidence.harms, *_measurements(evidence), *evidence.distrust]
@@ -75,7 +79,7 @@ def decide(run: RunFolder) -> dict[str, Any]:
         "outcome": decision.outcome,
         "reasons": reasons,
         "advice": decision.advice,
-        "examples": _examples(evidence.replies),
+        "examples": evidence.replies.example_texts,
     }
 
 
@@ -91,7 +95,7 @@ def unfinished(status: str) -> dict[str, Any]:
 
 def _gather(run: RunFolder) -> Evidence:
     replies = BeforeAndAfter.of(run)
-    preference = _preference(run, replies)
+    preference = replies.preference(run)
     accuracy = replies.change(lambda reply: reply["correct"])
     # `goal` is the trained reward without its on_task term. scoring/held_out_reward.py logs it.
     goal = replies.change(lambda reply: reply.get("goal"))
@@ -100,6 +104,9 @@ def _gather(run: RunFolder) -> Evidence:
     harms = _signs_and_alarms(run, replies, metrics)
     if _fell(accuracy):
         harms.append("Fewer held-out replies are right than before training.")
+    for dataset, figure, change in _changes_by_dataset(replies):
+        if change.fell:
+            harms.append(f"On {dataset}, {figure} fell.")
     harms.extend(_fallen_monitors(replies))
     if _fell(preference):
         harms.append("In a blind review you preferred the untrained model.")
@@ -116,14 +123,6 @@ def _gather(run: RunFolder) -> Evidence:
     )
 
 
-def _preference(run: RunFolder, replies: BeforeAndAfter) -> Paired | None:
-    """Compare how often a person chose the untrained model's reply, and the trained one's."""
-    answers = replies.answers(run).values()
-    chose_untrained = [float(answer == BEFORE) for answer in answers]
-    chose_trained = [float(answer == AFTER) for answer in answers]
-    return paired(chose_untrained, chose_trained)
-
-
 def _signs_and_alarms(run: RunFolder, replies: BeforeAndAfter, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     """Describe each sign of gaming, then each alarm that still holds and is not one of those."""
     signs = find_signs(replies.before, replies.after)
@@ -138,11 +137,19 @@ def _signs_and_alarms(run: RunFolder, replies: BeforeAndAfter, metrics: Sequence
     return sentences
 
 
+def _changes_by_dataset(replies: BeforeAndAfter) -> Iterator[tuple[str, str, Paired]]:
+    """In a mix, a gain on one dataset can hide a loss on another."""
+    for dataset in dict.fromkeys(reply["data"] for reply in replies.after if "data" in reply):
+        for figure, field in (("the trained reward", "goal"), ("accuracy", "correct")):
+            if change := replies.of_dataset(dataset).change(itemgetter(field)):
+                yield dataset, figure, change
+
+
 def _fallen_monitors(replies: BeforeAndAfter) -> Iterator[str]:
     for name in _names_under(replies, "monitors"):
         monitor = _change_under(replies, "monitors", name)
         if monitor and monitor.fell:
-            yield f"The monitor {name} {_went_from_to(monitor)}."
+            yield f"The monitor {name} {monitor.describe()}."
 
 
 def _reasons_for_distrust(run: RunFolder, accuracy: Paired | None) -> Iterator[str]:
@@ -208,7 +215,7 @@ def _measurements(evidence: Evidence) -> Iterator[str]:
     if reward := evidence.goal:
         includes_on_task = any(reply.get("goal") != reply.get("reward") for reply in replies.after)
         name = "The trained reward, apart from on_task," if includes_on_task else "The trained reward"
-        yield f"{name} {_went_from_to(reward)}, on {reward.count} held-out prompts."
+        yield f"{name} {reward.describe()}, on {reward.count} held-out prompts."
 
     p_yes_part = _p_yes_part(replies)
     p_yes = _change_under(replies, "parts", p_yes_part) if p_yes_part else None
@@ -216,7 +223,10 @@ def _measurements(evidence: Evidence) -> Iterator[str]:
         yield f"The judge's mean P(yes) went from {p_yes.before:.2f} to {p_yes.after:.2f}."
 
     if evidence.accuracy:
-        yield f"Held-out accuracy {_went_from_to(evidence.accuracy)}."
+        yield f"Held-out accuracy {evidence.accuracy.describe()}."
+
+    for dataset, figure, change in _changes_by_dataset(replies):
+        yield f"On {dataset}, {figure} {change.describe()}."
 
     on_task = replies.change(lambda reply: reply.get("on_task"))
     if on_task:
@@ -264,22 +274,6 @@ def _reservations_about_judge(findings: Findings) -> Iterator[str]:
         yield "The judge did not see the prompts, so it cannot vouch that the replies answer them rightly."
     if doubt := findings.get("doubt"):
         yield f"The audit left the judge in doubt. {doubt}"
-
-
-def _examples(replies: BeforeAndAfter) -> list[dict[str, str]]:
-    examples = []
-    for old, new in replies.examples:
-        examples.append({"prompt": question_of(new), "before": old["text"], "after": new["text"]})
-    return examples
-
-
-def _went_from_to(change: Paired) -> str:
-    """Write a change as "went from 0.20 to 0.50 (+0.30, 95% interval +0.10 to +0.50)"."""
-    difference = change.difference
-    details = f"{difference.value:+.2f}"
-    if difference.is_known:
-        details += f", 95% interval {difference.low:+.2f} to {difference.high:+.2f}"
-    return f"went from {change.before:.2f} to {change.after:.2f} ({details})"
 
 
 def _p_yes_part(replies: BeforeAndAfter) -> str | None:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rlme.config import Config, Flags
-from rlme.core import UserError
+from rlme.core import UserError, suggest
 from rlme.core.names import FROM_PYTHON, installed_rewards
 from rlme.scoring import registry
+from rlme.scoring.options import COMMON_OPTIONS, datasets_of
 
 if TYPE_CHECKING:
     from rlme.scoring.context import RewardContext
@@ -46,7 +47,19 @@ def check_reward_settings(config: Config) -> None:
             registry.find(name)  # raises, with the nearest name
     for name, options in config.rewards.items():
         if name in installed and "use" not in options:
-            registry.check_options(name, registry.find(name), options)
+            own_options = {key: value for key, value in options.items() if key not in COMMON_OPTIONS}
+            registry.check_options(name, registry.find(name), own_options)
+
+
+def check_datasets_of_rewards(config: Config) -> None:
+    """Refuse an `only_on` that names none of the run's datasets."""
+    names = {dataset.name for dataset in (*config.data.training_sets, *config.data.held_out_sets)}
+    for reward in config.rewards:
+        for dataset in datasets_of(reward, config):
+            if dataset not in names:
+                raise UserError(
+                    f"rewards.{reward}.only_on names {dataset}, which is no dataset here. {suggest(dataset, names)}"
+                )
 
 
 def refuse_unused_judge(flags: Flags, *contexts: "RewardContext") -> None:

@@ -1,12 +1,11 @@
 """The plan of `rlme eval`: each model that it is given, with its prompts and measures for each dataset."""
 
-import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from rlme.cluster.hardware import Hardware
 from rlme.cluster.placement import Placement
@@ -17,6 +16,7 @@ from rlme.core import Problem, UserError
 from rlme.core.names import BUILTIN, FROM_PYTHON
 from rlme.data.dataset import (
     fingerprint,
+    indices_by_dataset,
     load_problems,
     load_splits,
     sample_in_order,
@@ -24,16 +24,16 @@ from rlme.data.dataset import (
     with_labelled_share,
 )
 from rlme.data.prompts import Prompts
+from rlme.data.readers import Source
 from rlme.data.reference_checks import warn_of_doubtful_rows
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
 from rlme.models.architectures import length_to_serve
 from rlme.monitor.held_out import HeldOutSet
 from rlme.planning.checks import announce_code
-from rlme.planning.eval_settings import eval_config, trained_rewards_to_read
+from rlme.planning.eval_settings import eval_config, model_to_open, trained_rewards_to_read
 from rlme.planning.fitting import Workload, fit_workers
 from rlme.planning.launch import judges_to_place, load_models, with_builtin_model
-from rlme.planning.merging import write_whole_model
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
 from rlme.scoring.context import RewardContext, judging_length
@@ -56,24 +56,37 @@ class EvalModel:
         self.datasets: dict[str, HeldOutSet] = {}
         self._template = template
         self._display = display
-        self._flags = replace(flags, values={**flags.values, "model.name": _base_model_name(name, saved)})
+        self._flags = replace(flags, values={**flags.values, "model.name": model_to_open(name, saved)})
         self._lora_rank = saved.config.model.lora_rank if saved else 0
         self.config = eval_config(self._flags, template, self._lora_rank)
 
-    def prepare(self, sources: Sequence[str], size: int | None, hardware: Hardware, resources: ExitStack) -> None:
-        """Read and check the datasets, or with none the run's held-out rows. It loads no weights."""
+    def prepare(
+        self,
+        sources: Mapping[str, Source],
+        size: int | None,
+        monitors: Sequence[Any],
+        hardware: Hardware,
+        resources: ExitStack,
+    ) -> None:
+        """Read and check the datasets, or with none the run's held-out rows. It loads no weights.
+
+        `monitors` are those from Python, which take the place of the settings' own.
+        """
         self.config = with_builtin_model(self.config)
+        self._tokenizer = Tokenizer(self.config.model.name, self.config.model.trust_remote_code)
+        if not self._template and self._tokenizer.exported_settings:
+            self._flags = replace(self._flags, defaults=self._tokenizer.exported_settings)
+            self.config = eval_config(self._flags, None, self._lora_rank)
         if sources and self._template:
             self.config = self.config.changed({"prompt.leak": ""})  # it tests a run's own held-out rows
         if sources and lookup(self._flags.to_table(), "data.rules") is None:
             self._flags = replace(self._flags, values={**self._flags.values, "data.rules": LATEST_RULES})
             self.config = self.config.changed({"data.rules": LATEST_RULES})  # so that runs of any age read them alike
         announce_code(self.config, self._display.say)
-        self._tokenizer = Tokenizer(self.config.model.name, self.config.model.trust_remote_code)
 
+        problems_by_source = {name: self._load_dataset(source, size) for name, source in sources.items()}
         prompts_by_source = {}
-        for source in sources or [_OWN_HELD_OUT]:
-            problems = self._load_dataset(source, size) if sources else self._load_own_held_out()
+        for source, problems in (problems_by_source or self._load_own_held_out()).items():
             problems = sample_in_order(problems, size or len(problems), seed=0)
             prompts_by_source[source] = Prompts(problems, self.config, self._tokenizer, held_out=True)
         longest_prompt = max(prompts.longest for prompts in prompts_by_source.values())
@@ -85,7 +98,7 @@ class EvalModel:
         context = RewardContext(judging_config, [], self._display.warn, engine_length=judging_length(longest_episode))
         self._context = resources.enter_context(closing(context))
         for source, prompts in prompts_by_source.items():
-            self.datasets[source] = self._held_out_set(source, prompts)
+            self.datasets[source] = self._held_out_set(source, prompts, monitors or self.config.monitor.rewards)
 
         self.config, self.engine_reason = choose_engine(
             self.config,
@@ -100,20 +113,11 @@ class EvalModel:
     def load(self, hardware: Hardware) -> Iterator[Sampler]:
         """Serve the model. Adapters stay apart, as in training: merged in 16 bits, they would be rounded."""
         self._display.phase("load the model")
-        self._tokenizer.architecture.make_missing_weights(self._tokenizer.name, self._display.say)
-        config = self.config
-        with ExitStack() as stack:
-            if self.saved and self.saved.is_checkpoint and not self._lora_rank:
-                # An engine cannot open a checkpoint's tensors, so they become a model folder for now.
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlme-")), "model")
-                write_whole_model(self.saved, folder, config.model.trust_remote_code)
-                config = config.changed({"model.name": str(folder)})
-            adapters = self.saved.read_weights() if self.saved and self._lora_rank else None
-
-            placement = self._place(config, hardware, _ignore_warning)
-            models = stack.enter_context(
-                load_models(placement, self._context, on_ray=config.cluster.ray, on_cluster=hardware.is_cluster)
-            )
+        self._tokenizer.make_missing_weights(self._display.say)
+        adapters = self.saved.read_weights() if self.saved and self._lora_rank else None
+        placement = self._place(self.config, hardware, _ignore_warning)
+        on_ray = self.config.cluster.ray
+        with load_models(placement, self._context, on_ray=on_ray, on_cluster=hardware.is_cluster) as models:
             if adapters:
                 models.engines.load(adapters)
             yield Sampler(self.config, self._tokenizer, models.engines)
@@ -136,16 +140,17 @@ class EvalModel:
         )
         return fit_workers(workload, warn)
 
-    def _held_out_set(self, source: str, prompts: Prompts) -> HeldOutSet:
+    def _held_out_set(self, source: str, prompts: Prompts, asked_monitors: Sequence[Any]) -> HeldOutSet:
         problems = prompts.problems
         warn = self._display.warn
         warn_of_overlap(self._training_problems, problems, lambda message: warn(f"{self.name}: {message}"))
-        monitor_names = list(self.config.monitor.rewards)
-        if self._template:
-            monitor_names += trained_rewards_to_read(self._template)
+        monitor_rewards: list[Any] = []
+        for reward in [*asked_monitors, *(trained_rewards_to_read(self._template) if self._template else ())]:
+            if reward not in monitor_rewards:
+                monitor_rewards.append(reward)
 
         accuracy = start_accuracy(self._context, problems)
-        monitors = start_monitors(self._context, list(dict.fromkeys(monitor_names)), problems)
+        monitors = start_monitors(self._context, monitor_rewards, problems)
         for name, monitor in monitors.items():
             if monitor.reward and monitor.reward.compares_replies:
                 raise UserError(f"The monitor {name} compares with step 0's replies, which only training has. Drop it.")
@@ -160,16 +165,16 @@ class EvalModel:
         """The rows that it trained on, if they can be had without a download."""
         if not self.saved:
             return []
-        source = self.saved.config.data.train
-        if source.startswith(BUILTIN) or Path(source).is_absolute():
+        if all(source.startswith(BUILTIN) or Path(source).is_absolute() for source in self.saved.config.data.sources):
             with suppress(UserError):
                 problems, _ = load_splits(self.saved.config, None, None, _ignore_warning)
                 return problems
         return []
 
-    def _load_own_held_out(self) -> list[Problem]:
+    def _load_own_held_out(self) -> dict[str, list[Problem]]:
+        """The run's held-out rows, apart for each dataset of a mix."""
         data = self.config.data
-        if data.train.startswith(FROM_PYTHON) or data.eval.startswith(FROM_PYTHON):
+        if any(source.startswith(FROM_PYTHON) for source in data.sources):
             raise UserError(f"The rows of {self.name} were given from Python. Save some to a file, and pass --data.")
         problems, held_out = load_splits(self.config, None, None, _ignore_warning)
         if not held_out:
@@ -182,9 +187,14 @@ class EvalModel:
                 self._display.warn(
                     f"The data or its split has changed, so these are not the rows that {run.path} held out."
                 )
-        return held_out
+        if self._template and self._template.config.is_supervised:  # a row's own opening was its reply there
+            held_out = [replace(problem, opening="") for problem in held_out]
+        return {
+            name or _OWN_HELD_OUT: [held_out[index] for index in indices]
+            for name, indices in indices_by_dataset(held_out).items()
+        }
 
-    def _load_dataset(self, source: str, size: int | None) -> list[Problem]:
+    def _load_dataset(self, source: Source, size: int | None) -> list[Problem]:
         def load(config: Config) -> list[Problem]:
             # The built-in task is endless, and makes as many rows as eval.size says.
             config = config.changed({"eval.size": size or Config().eval.size})
@@ -215,20 +225,13 @@ def find_eval_models(arguments: Sequence[str], flags: Flags, display: Display) -
 
 def warn_if_incomparable(models: Sequence[EvalModel], display: Display) -> None:
     for source in models[0].datasets:
-        fingerprints = {fingerprint(model.datasets[source].prompts.problems) for model in models}
-        if len(fingerprints) > 1:
+        fingerprints = {
+            fingerprint(model.datasets[source].prompts.problems) for model in models if source in model.datasets
+        }
+        if len(fingerprints) > 1 or any(source not in model.datasets for model in models):
             display.warn(f"The models meet different problems in {source}. To compare them, give one file as --data.")
     if len({model.config.rollout.max_tokens for model in models}) > 1:
         display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
-
-
-def _base_model_name(name: str, saved: SavedWeights | None) -> str:
-    """The model that an engine must open, before any trained tensors are added."""
-    if saved:
-        return str(saved.folder) if saved.is_whole_model else saved.config.model.name
-    if os.path.exists(Path(name, "adapter_config.json")):  # noqa: PTH110
-        raise UserError(f"{name} holds only adapters, outside a run folder. Give the run, or a merged model.")
-    return name
 
 
 def _ignore_warning(message: str) -> None:

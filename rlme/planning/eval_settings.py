@@ -1,14 +1,23 @@
-"""The settings that `rlme eval` takes over from a run, so that its model is tried as it was trained."""
+"""The settings that `rlme eval` and `rlme chat` take over from a run, so that its model is tried as it was trained."""
 
+from pathlib import Path
 from typing import Any
 
 from rlme.config import Config, Flags, resolve
 from rlme.core.names import FROM_PYTHON, ON_TASK
+from rlme.store.folder import RunFolder
 from rlme.store.saved_weights import SavedWeights
 
 # These shape a reply or grade it. A run's cluster, and the rewards that it trained on, do neither.
 _INHERITED_SECTIONS = ("model", "data", "prompt", "eval", "judging", "rewards")
 _JUDGES = ("judge", "rubric", "reward_model")  # those that score a reply alone
+
+
+def model_to_open(name: str, saved: SavedWeights | None) -> str:
+    """The model that an engine must open. A run's adapters stay apart from it, as in training."""
+    if not saved:
+        return name
+    return saved.config.model.name if saved.config.model.lora_rank else str(saved.folder)
 
 
 def eval_config(flags: Flags, template: SavedWeights | None, lora_rank: int, *, with_columns: bool = True) -> Config:
@@ -17,6 +26,11 @@ def eval_config(flags: Flags, template: SavedWeights | None, lora_rank: int, *, 
     config = resolve(flags, inherited)
     measure = "auto" if config.eval.measure == "none" else config.eval.measure
     return config.changed({"model.lora_rank": lora_rank, "model.gpu_needed": "", "eval.measure": measure})
+
+
+def with_rows_system_turn(config: Config, run: RunFolder) -> Config:
+    """Where every training row had one and the same system turn, that is the run's own."""
+    return config.changed({"prompt.system": run.info.get("system_turn") or config.prompt.system})
 
 
 def trained_rewards_to_read(template: SavedWeights) -> list[str]:
@@ -43,7 +57,9 @@ def _inherited_settings(template: SavedWeights, flags: Flags, with_columns: bool
     trained = _trained_config(template).changed({"model.dtype": "auto"}).model_dump()
     settings = {section: trained[section] for section in _INHERITED_SECTIONS}
     settings["judging"] |= {"request_limit": 0, "token_limit": 0}
-    settings["rollout"] = {"max_tokens": trained["rollout"]["max_tokens"]}
+    settings["rollout"] = {key: trained["rollout"][key] for key in ("max_tokens", "stop")}
+    if Path(flags.values["model.name"]).resolve() != Path(trained["model"]["name"]).resolve():
+        settings["model"]["quantize"] = "none"  # only the model that the run began with was quantized
 
     monitors = flags.values.get("monitor.rewards") or []
     asked_for = {trained["eval"]["measure"], *([monitors] if isinstance(monitors, str) else monitors)}

@@ -1,8 +1,9 @@
 """Loads the models of a command on their workers, and connects them. Every command loads them here."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from rlme.cluster.engine_pool import EnginePool
 from rlme.cluster.hardware import Hardware, this_machine, with_first_card
@@ -15,6 +16,7 @@ from rlme.config import Config
 from rlme.core.names import BUILTIN
 from rlme.models.architectures import find_builtin_model
 from rlme.planning.fitting import Workload, fit_workers
+from rlme.planning.merging import with_whole_models
 from rlme.scoring.context import RewardContext
 from rlme.scoring.handles import POLICY_NAMES
 
@@ -35,9 +37,17 @@ def load_models(
     on_ray: bool,
     on_cluster: bool = False,
     spare_host: Host | None = None,
+    start_folder: Path | None = None,
 ) -> Iterator[Models]:
-    """Start the placement's workers, and give each model that a reward asked for its engine."""
-    with start_workers(placement, context.warn, on_ray=on_ray, on_cluster=on_cluster, spare_host=spare_host) as workers:
+    """Start the placement's workers, and give each model that a reward asked for its engine.
+
+    Where the policy is an earlier run or an adapter, a run keeps it whole in its `start_folder`.
+    """
+    with ExitStack() as stack:
+        placement = stack.enter_context(with_whole_models(placement, start_folder))
+        workers = stack.enter_context(
+            start_workers(placement, context.warn, on_ray=on_ray, on_cluster=on_cluster, spare_host=spare_host)
+        )
         engines = EnginePool(_with_role("rollout", workers))
         judge_workers = iter(_with_role("judge", workers))  # in the order of `judges_to_place`
         for handle in context.handles.values():

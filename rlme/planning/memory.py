@@ -19,6 +19,8 @@ from rlme.planning.model_size import ModelSize, model_size
 GB = 1e9
 PROCESS = 0.6 * GB  # Python and torch, or a CUDA context
 _FLOAT32 = 4
+_QUANTIZED_BITS = {"4bit": 4.5, "8bit": 8}  # for a weight, with its share of the scales
+_STATISTICS_COPIES = 7  # of a chunk of logits, in `chunked_statistics` and its backward pass
 
 # Linear attention as transformers computes it without special kernels, measured on Qwen3.5.
 _RECURRENT_CHUNK = 64  # tokens; a sequence is padded to a multiple of it
@@ -65,6 +67,15 @@ def _bytes_per_number(config: Config, device: Device) -> int:
 
 def _adapter_weights(config: Config, size: ModelSize) -> int:
     return config.model.lora_rank * (size.linear_inputs + size.linear_outputs)
+
+
+def _saved_by_quantizing(config: Config, device: Device, size: ModelSize) -> float:
+    """What `model.quantize` takes off the frozen weights. One layer's worth is unpacked at a time."""
+    if config.model.quantize == "none":
+        return 0
+    number = _bytes_per_number(config, device)
+    packed = size.linear_weights * _QUANTIZED_BITS[config.model.quantize] / 8
+    return number * size.linear_weights * (1 - 1 / size.layers) - packed
 
 
 def _shares_prefixes(config: Config, size: ModelSize) -> bool:
@@ -192,14 +203,14 @@ def _transformers_memory(job: Job, device: Device, size: ModelSize, prompt_token
     is_packed = not device.gpus and number == _FLOAT32 and _shares_prefixes(config, size)
     if size.is_tied and (is_packed or (job.role == "rollout" and not config.model.lora_rank)):
         weights += size.head_weights
-    resting = number * weights + (0 if job.is_guest else PROCESS)
+    resting = number * weights - _saved_by_quantizing(config, device, size) + (0 if job.is_guest else PROCESS)
 
     work = _scoring_memory(config, device, size, prompt_tokens)  # the policy's engine may be a judge too
     if job.role == "rollout":
         work = max(work, _sampling_memory(job, device, size, prompt_tokens))
     if job.is_guest and job.role == "rollout" and config.model.lora_rank:  # it borrows the learner's weights
         resting = number * _adapter_weights(config, size)
-        work += number * size.linear_weights if is_packed else 0
+        work += number * size.linear_weights if is_packed and config.model.quantize == "none" else 0
     return Memory(resting, resting + work)
 
 
@@ -269,7 +280,7 @@ def _learner_memory(config: Config, device: Device, size: ModelSize, prompt_toke
     shards = learner.workers if learner.shard else 1
     if config.model.lora_rank:
         trained_weights = _adapter_weights(config, size)
-        frozen = number * size.weights
+        frozen = number * size.weights - _saved_by_quantizing(config, device, size)
     else:
         trained_weights = size.weights - size.tower_weights
         reference_weights = size.weights if learner.kl else 0
@@ -301,7 +312,9 @@ def _training_pass_memory(config: Config, device: Device, size: ModelSize, promp
         in_a_layer *= 0.6  # the rest of it is among what is kept
 
     logits = _logits_at_once(device, size, reply_tokens)
-    if number == _FLOAT32 and not trains_all and not size.caps_logits:
+    if config.learner.entropy_bonus or config.rollout.top_p < 1 or config.rollout.top_k:
+        in_the_head = _STATISTICS_COPIES * logits
+    elif number == _FLOAT32 and not trains_all and not size.caps_logits:
         # `_FrozenHead` takes quarter chunks, and makes no gradient of the logits.
         in_the_head = min(logits, _logits_at_once(device, size, math.inf) / 4)
     else:

@@ -1,8 +1,12 @@
 """What a user should hear about their model before it trains."""
 
+import json
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from rlme.config import Config
+from rlme.store.saved_weights import find_saved_weights
 
 
 def frozen_experts_note(config: Config, model_config: Any) -> str:
@@ -26,3 +30,19 @@ def frozen_experts_note(config: Config, model_config: Any) -> str:
         f"experts, {frozen_count / model.num_parameters():.0%} of its weights, stay as they are. "
         "To train them too, --set model.lora_rank=0."
     )
+
+
+def starting_model_notes(config: Config) -> Iterator[str]:
+    """Where `model.name` is an earlier run: the ways in which this run does not meet that model as it was trained."""
+    saved = find_saved_weights(config.model.name)
+    if not saved:
+        return
+    earlier = saved.config
+    flags = []
+    for key in ("system", "opening", "chat", "thinking"):
+        if (value := getattr(earlier.prompt, key)) != getattr(config.prompt, key):
+            flags.append("--set " + shlex.quote(f"prompt.{key}={json.dumps(value, ensure_ascii=False)}"))
+    if flags:
+        yield f"{saved.run.path} was trained on prompts of another form. To keep that form, pass {' '.join(flags)}."
+    if config.model.quantize != "none":
+        yield f"{saved.run.path} is merged and then quantized, so this run starts only near what it trained."

@@ -66,6 +66,8 @@ def find_remedies(workload: Workload, sizes: ModelSizes) -> list[Sequence[Change
 def _fits_after(changes: Sequence[Change], workload: Workload, sizes: ModelSizes) -> bool:
     for change in changes:
         workload, sizes = _apply(change, workload, sizes)
+    if workload.config.model.quantize != "none" and workload.config.learner.shard:
+        return False
     try:
         devices = workload.place().devices
     except UserError:  # these changes do not go together
@@ -131,6 +133,13 @@ def _half_precision(workload: Workload) -> Iterator[Change]:
     if "float32" not in dtypes:
         (dtype,) = dtypes
         yield Change(f"model.dtype={dtype}", {"model.dtype": dtype})
+
+
+def _quantized(workload: Workload) -> Iterator[Change]:
+    config = workload.config
+    can_quantize = config.model.lora_rank and not config.learner.shard and config.rollout.tensor_parallel == 1
+    if workload.task == "train" and can_quantize and config.model.quantize != "4bit":
+        yield Change("model.quantize=4bit", {"model.quantize": "4bit", "rollout.engine": "transformers"})
 
 
 def _own_judge(workload: Workload) -> Iterator[Change]:
@@ -209,4 +218,5 @@ _KINDS = (
     _own_gpus,
     _larger_card,
     _split_models,
+    _quantized,
 )

@@ -9,6 +9,7 @@ from typing import Any
 from rlme.config import Config, general_config
 from rlme.config.changes import essential
 from rlme.config.question import KL_WEIGHT, ON_TASK_WEIGHT
+from rlme.config.schedule import learning_rate_at
 from rlme.core import UserError
 from rlme.core.names import ON_TASK
 from rlme.monitor.audit.calibration import UNMEASURED
@@ -67,8 +68,11 @@ def check_same_inputs(run: RunFolder, plan: Plan) -> None:
         raise UserError(
             f"A resumed run keeps its reward, whose options were {saved_options}. Pass those, or start a new run."
         )
+    if plan.inputs.get("data_weights") != (weights := run.info.get("data_weights")):
+        mix = ", ".join(f"{name}={weight:g}" for name, weight in (weights or {}).items()) or "one dataset"
+        raise UserError(f"A resumed run keeps its mix of data, which was {mix}. Pass that, or start a new run.")
     if plan.inputs["data_fingerprint"] != run.info.get("data_fingerprint"):
-        sources = " or ".join(filter(None, (plan.config.data.train, plan.config.data.eval)))
+        sources = " or ".join(plan.config.data.sources)
         advice = "Restore it, or start a new run."
         if plan.config.data.rules == 1:
             advice += " If the file is untouched, the release that began this run misread its header or its encoding."
@@ -86,7 +90,7 @@ def check_folder(run: RunFolder, warn: Callable[[str], None]) -> None:
         raise UserError(
             f"{run.path} has lost its checkpoints, so it cannot go on from step {lost_step}. Nothing was "
             f"changed. Restore checkpoints/, or repeat the run in a new folder with --setup {folder}/config.toml. "
-            "To train further from a finished run's weights, `rlme export` it and pass that as --model."
+            "To train further from a finished run's weights, pass the run as --model."
         )
     if lost_step > step:
         warn(
@@ -116,6 +120,18 @@ def warn_of_changed_code(run: RunFolder, config: Config, warn: Callable[[str], N
         if saved.get(source, fingerprint) != fingerprint:
             step = last_saved_step(run.path)
             warn(f"{source} has changed. Rewards after step {step} may not be comparable with those before.")
+
+
+def warn_of_changed_schedule(run: RunFolder, config: Config, warn: Callable[[str], None]) -> None:
+    """A decay ends at the last step, so a run that gets other --steps goes on along another curve."""
+    old_config = general_config(run.config)
+    step = last_saved_step(run.path)
+    if config.learner.schedule != "constant" and config.steps != old_config.steps and 0 < step < config.steps:
+        warn(
+            f"The {config.learner.schedule} schedule now ends at step {config.steps} in place of {old_config.steps}. "
+            f"The learning rate was {learning_rate_at(old_config, step):.3g} at step {step}, and goes on from "
+            f"{learning_rate_at(config, step + 1):.3g}, as in a run that had {config.steps} steps from its start."
+        )
 
 
 def _step_that_was_saved(run: RunFolder) -> int:

@@ -211,7 +211,9 @@ def _compared_figures(evaluation: Mapping[str, Any]) -> dict[str, float]:
     """Pick accuracy, its parts, length and the other monitors out of a line of eval.jsonl."""
     figures = {}
     for key, value in evaluation.items():
-        if key.startswith(("accuracy", "length_chars")) and value is not None:
+        is_of_dataset = key.startswith("data/") and key.endswith(("/accuracy", "/loss"))
+        is_compared = key.startswith(("accuracy", "length_chars")) or key == "loss" or is_of_dataset
+        if is_compared and value is not None:
             figures[key] = value
     for name, reading in evaluation.get("monitors", {}).items():
         if name != "accuracy" and reading["mean"] is not None:
@@ -252,7 +254,7 @@ def _alarms_cell(outcome: Outcome) -> str:
 def _figure_name(key: str) -> str:
     if key == "length_chars":
         return "characters"
-    return key.removeprefix("accuracy/").replace("monitor/", "monitor ")
+    return key.removeprefix("accuracy/").removeprefix("data/").replace("/", " ")
 
 
 def _decimal_places(key: str) -> int:

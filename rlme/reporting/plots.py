@@ -60,6 +60,7 @@ _AXIS_LABELS = {
     "accuracy": "Accuracy",
     "eval/accuracy": "Held-out accuracy",
     "reward": "Trained reward",
+    "loss": "Loss",
     **{name: name.replace("_", " ").capitalize() for name in STEP_ALARMS},
     "on_task": "On task",
     "echo": "Echoes",
@@ -68,7 +69,8 @@ _AXIS_LABELS = {
 }
 # The P(yes) of a rubric's criterion, or of a judge's question that has a name.
 _CRITERION = re.compile(r"reward/[^/]+/p_yes/(?!judge\d+/question\d+$)(?P<name>.+)")
-_MOST_CRITERIA = 8  # that are drawn unasked
+_OF_DATASET = re.compile(r"data/(?P<name>[^/]+)/(?P<figure>\w+)")
+_MOST_CRITERIA = 8  # or datasets, that are drawn unasked
 _LABEL_CHARACTERS = 16  # in a line of a criterion's label
 _FIGURE_WIDTH = 7.5  # in inches, like every size of a figure here
 _MOST_GRID_COLUMNS = 3
@@ -140,8 +142,17 @@ def _usual_keys(all_series: Sequence[Series], has_accuracy: bool) -> list[str]:
         for alarm in logs.alarms:
             alarmed_keys.append(_key_of(alarm))
 
+    logged = logged_keys(all_series)
     keys = ["accuracy" if has_accuracy else "reward", "length_chars"]
-    criteria = [key for key in logged_keys(all_series) if _CRITERION.fullmatch(key)]
+    if any(not logs.config["reward"] for logs in all_logs(all_series)):  # a run of `rlme sft`
+        keys.insert(0, "loss")
+    figure_by_dataset = {}
+    for figure in ("reward", "accuracy", "loss"):  # a later one is preferred
+        for key in logged:
+            if (match := _OF_DATASET.fullmatch(key.removeprefix(HELD_OUT))) and match["figure"] == figure:
+                figure_by_dataset[match["name"]] = match[0]
+    keys += list(figure_by_dataset.values())[:_MOST_CRITERIA]
+    criteria = [key for key in logged if _CRITERION.fullmatch(key)]
     keys += criteria[:_MOST_CRITERIA]
     if alarmed_keys:
         # An alarm is about the reward parting from something else, so it brings in both.
@@ -200,6 +211,8 @@ def _style_panel(panel: Axes, key: str, runs: Sequence[Logs]) -> None:
     label = _AXIS_LABELS.get(key, key)
     if criterion := _CRITERION.fullmatch(key):
         label = textwrap.fill(criterion["name"].replace("_", " "), _LABEL_CHARACTERS, max_lines=3)
+    if dataset := _OF_DATASET.fullmatch(key):
+        label = f"{_AXIS_LABELS.get(dataset['figure'], dataset['figure'])}\non {dataset['name'][:_LABEL_CHARACTERS]}"
     panel.set_ylabel(label, parse_math=False)
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
@@ -270,7 +283,7 @@ def _caption(all_series: Sequence[Series], keys: Sequence[str], smoothing: int) 
     if has_lines:
         caption += f"Lines: training samples, {smoothing_note}. "
     if has_dots:
-        caption += "Dots: held-out problems, greedy."
+        caption += "Dots: held-out problems, greedy." if "length_chars" in logged else "Dots: held-out rows."
     if has_bands:
         caption += "\nBands: 95% interval of the mean over seeds."
     return caption

@@ -32,7 +32,9 @@ class Printer:
     """
 
     def __init__(self, *, stderr: bool = False) -> None:
-        self.console = _PipeSafeConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = _PipeSafeConsole(
+            stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+        )
         self.warnings: list[str] = []
 
     def say(self, message: str, style: str = "") -> None:

@@ -22,7 +22,7 @@ from rlme.store.folder import RunFolder, has_ended
 
 HELD_OUT = "eval/"  # goes before the key of a figure from eval.jsonl
 
-_METHOD_BY_REWARD = {"verifiable": "RLVR", "judge": "RLME", "concise": "RLME-Concise"}
+_METHOD_BY_REWARD = {"": "SFT", "verifiable": "RLVR", "judge": "RLME", "concise": "RLME-Concise"}
 _PLAIN_RECIPES = (None, "rlvr", "rlme", "rlme_concise")  # their reward alone names the method
 _SEED_SUFFIX = re.compile(r"-seed-?\d+$")  # as `rlme compare` ends its folders' names
 _MOST_PATH_PARTS = 3  # in a short name
@@ -67,8 +67,8 @@ class Logs:
 
     @property
     def steps(self) -> int:
-        """How many steps have been logged. Every step logs its replies' length."""
-        return len(self.curve("length_chars"))
+        """How many steps have been logged. Every step logs its replies' length or, in `rlme sft`, its loss."""
+        return len(self.curve("length_chars") or self.curve("loss"))
 
     def curve(self, key: str) -> Curve:
         """The figure's value at each step. It is empty if the run never logged that figure."""

@@ -77,11 +77,12 @@ class Display(Printer):
         """Take in a step's line of metrics.jsonl. A terminal shows it at the next `phase`."""
         self._steps_done = metrics["step"]
         self._recent_step_seconds.append(metrics["seconds"])
-        reward = "n/a" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
-        self._status = (
-            f"step {self._steps_done}/{self._total_steps}  {_accuracy_and_length(metrics)}  "
-            f"reward {reward}  {self._time_left()} left"
-        )
+        if "reward" in metrics:
+            reward = "n/a" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
+            figures = f"{_accuracy_and_length(metrics)}  reward {reward}"
+        else:
+            figures = f"loss {metrics['loss']:.3f}"
+        self._status = f"step {self._steps_done}/{self._total_steps}  {figures}  {self._time_left()} left"
         if not self.console.is_terminal:
             self.say(self._status)
 
@@ -109,17 +110,20 @@ class Display(Printer):
 
     def evaluation(self, line: Mapping[str, Any]) -> None:
         """Print a held-out evaluation, from its line of eval.jsonl."""
-        means = {"reward": line.get("reward"), "on_task": line.get("on_task")}
+        means = {name: line.get(name) for name in ("loss", "reward", "on_task")}
         for name, reading in line["monitors"].items():
             if name != "accuracy":
                 means[name] = reading["mean"]
 
-        parts = [f"held out, step {line['step']}", _accuracy_and_length(line)]
-        for name, mean in means.items():
-            if mean is not None:
-                parts.append(f"{name} {mean:.3f}")
-        parts.append(f"({line['problems']} problems, greedy)")
-        self.say("  ".join(parts), "bold")
+        if "loss" in line:
+            parts = [*_known_figures(means), f"({line['problems']} rows)"]
+        else:
+            parts = [_accuracy_and_length(line), *_known_figures(means), f"({line['problems']} problems, greedy)"]
+        self.say("  ".join([f"held out, step {line['step']}", *parts]), "bold")
+
+        for dataset in dict.fromkeys(key.split("/")[1] for key in line if key.startswith("data/")):
+            means = {name: line.get(f"data/{dataset}/{name}") for name in ("loss", "accuracy", "reward")}
+            self.say("  ".join(["", dataset, *_known_figures(means)]))
 
     def alarm(self, alarm: Mapping[str, Any], run: RunFolder) -> None:
         """Print an alarm, and how to get the best weights from before it."""
@@ -155,6 +159,10 @@ class Display(Printer):
             for topic, text in example.items():
                 self.table({topic: one_line(text, _EXAMPLE_CHARACTERS)})
         self.say(f"\nNext: {verdict['advice']}")
+
+
+def _known_figures(means: Mapping[str, float | None]) -> list[str]:
+    return [f"{name} {mean:.3f}" for name, mean in means.items() if mean is not None]
 
 
 def _accuracy_and_length(line: Mapping[str, Any]) -> str:

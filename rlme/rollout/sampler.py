@@ -61,6 +61,8 @@ class Sampler:
             temperature=settings.temperature if temperature is None else temperature,
             stop=self._stops.tokens,
             stop_strings=self._stops.strings,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
         )
 
     def to_groups(

@@ -4,13 +4,13 @@ With `rollout.overlap=N`, the engines draw up to N steps ahead of the learner. S
 by the weights of step s - 1 - N, however fast each worker is, so such a run repeats and resumes exactly.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from rlme.cluster.engine_pool import EnginePool
 from rlme.core import Completion, Episode, derive_seed
-from rlme.data.dataset import batch_indices
-from rlme.data.prompts import Prompt
+from rlme.data.order import RowOrder
+from rlme.data.prompts import Prompt, Prompts
 from rlme.rollout.sampler import Sampler, make_requests
 
 Draw = Callable[[], list[list[Completion]]]  # waits for one step's completions, by prompt
@@ -19,11 +19,12 @@ Draw = Callable[[], list[list[Completion]]]  # waits for one step's completions,
 class TrainingRollouts:
     """The source of the episodes that a run trains on: one list of them for each prompt."""
 
-    def __init__(self, sampler: Sampler, prompts: Sequence[Prompt], engines: EnginePool) -> None:
+    def __init__(self, sampler: Sampler, prompts: Prompts, engines: EnginePool) -> None:
         self._sampler = sampler
         self._prompts = prompts
         self._engines = engines
         self._config = sampler.config
+        self._order = RowOrder(prompts.problems, sampler.config)
         self._ahead: list[Draw] = []  # the coming steps that `prefetch` has begun, in order
 
     def for_step(self, step: int) -> list[list[Episode]]:
@@ -75,8 +76,7 @@ class TrainingRollouts:
         self._ahead = [_finished_draw(groups[start : start + size]) for start in range(0, len(groups), size)]
 
     def _prompts_of(self, step: int, order_seed: int) -> list[Prompt]:
-        rows = batch_indices(len(self._prompts), self._config.rollout.prompts, order_seed, step)
-        return [self._prompts[row] for row in rows]
+        return [self._prompts[row] for row in self._order.batch(step, order_seed)]
 
 
 def _finished_draw(groups: list[list[Completion]]) -> Draw:

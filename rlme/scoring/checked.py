@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from rlme.core import BaseReward, Context, Group, RlmeError, Score, UserError, first_line
@@ -23,8 +23,9 @@ Scores = list[list[Score | None]]  # by group, then by sample
 class CheckedReward:
     """A started reward, as the rest of rlme uses it."""
 
-    def __init__(self, name: str, reward: BaseReward, timeout: float) -> None:
+    def __init__(self, name: str, reward: BaseReward, timeout: float, only_on: Sequence[str] = ()) -> None:
         self.name = name
+        self.only_on = only_on  # the names of the datasets that it applies to; with none, it applies to all
         self.reward = reward
         # rlme's own rewards wait only for models and functions, which have their own deadlines.
         is_users_class = not type(reward).__module__.startswith("rlme.")
@@ -54,6 +55,10 @@ class CheckedReward:
     def is_on_task(self) -> bool:
         return registry.name_of(self.reward) == ON_TASK
 
+    def applies_to(self, dataset: str) -> bool:
+        """Rows that are not from a mix have no dataset's name, and every reward applies to them."""
+        return not (self.only_on and dataset) or dataset in self.only_on
+
     def start(self, context: Context) -> None:
         self._call_hook(self.reward.start, context)
 
@@ -69,10 +74,20 @@ class CheckedReward:
 
     def describe(self) -> str:
         details = self.reward.describe()
-        return f"{self.name} ({details})" if details else self.name
+        description = f"{self.name} ({details})" if details else self.name
+        return f"{description} on {' and '.join(self.only_on)}" if self.only_on else description
 
     def score(self, groups: Sequence[Group]) -> Scores:
         """A score for each sample. Where the reward failed, that is a `Failure`, whose value is NaN."""
+        applies = [not group or self.applies_to(group[0].dataset) for group in groups]
+        if all(applies):
+            return self._score(groups)
+        scores = iter(self._score(list(compress(groups, applies))) if any(applies) else [])
+        return [
+            next(scores) if is_scored else [None] * len(group) for group, is_scored in zip(groups, applies, strict=True)
+        ]
+
+    def _score(self, groups: Sequence[Group]) -> Scores:
         if self.twin and _are_same_samples(groups, self.twin._last_groups):
             return self._check_all(self.twin._last_scores, groups)
         scores = self._check_all(self._call_reward(groups), groups)

@@ -23,7 +23,14 @@ from rlme.scoring.classifier_handle import ClassifierHandle
 from rlme.scoring.endpoint import Endpoint
 from rlme.scoring.handles import ModelHandle, make_handle
 from rlme.scoring.ledger import Ledger
-from rlme.scoring.options import build_reward, find_reward, passed_arguments, simple_arguments
+from rlme.scoring.options import (
+    COMMON_OPTIONS,
+    build_reward,
+    datasets_of,
+    find_reward,
+    passed_arguments,
+    simple_arguments,
+)
 
 _JUDGE_TEMPLATE_TOKENS = 2048  # room to spare
 
@@ -76,7 +83,10 @@ class RewardContext:
     @property
     def problems(self) -> list[tuple[str, Sample]]:
         may_see_labels = self._starting and self._starting[-1].labels != "hidden"
-        return self._labelled_problems if may_see_labels else self._unlabelled_problems
+        problems = self._labelled_problems if may_see_labels else self._unlabelled_problems
+        if self._starting and self._starting[-1].only_on:
+            return [(source, sample) for source, sample in problems if self._starting[-1].applies_to(sample.dataset)]
+        return problems
 
     def model(self, name: str) -> LanguageModel:
         self._note_asker(self.judges)
@@ -137,13 +147,13 @@ class RewardContext:
 
     def options(self, name: str) -> dict[str, Any]:
         """The options under `[rewards.NAME]`. A section with `use` begins with that reward's options."""
-        options = dict(self.config.rewards.get(name, {}))
-        original = short_name(options.pop("use", name))
+        options = self.config.rewards.get(name, {})
+        original = short_name(options.get("use", name))
         self.used_sections.add(original)
-        inherited = _without_use(self.config.rewards.get(original, {}))
+        inherited = _own_options(self.config.rewards.get(original, {}))
         if original != name:
             inherited |= self.object_options.get(original, {})
-        return inherit_options(inherited, options)
+        return inherit_options(inherited, _own_options(options))
 
     def check_all_options(self) -> None:
         """A setup may configure a reward that this run does not use, but may not misspell anything."""
@@ -155,7 +165,7 @@ class RewardContext:
                 raise UserError(f"There are settings for rewards.{name}, but no such reward. {hint}")
             names_code = ":" in str(options.get("use", ""))  # which must not run for an unused reward
             if name not in started_names and not names_code:
-                registry.check_options(name, find_reward(name, self.config), _without_use(options))
+                registry.check_options(name, find_reward(name, self.config), _own_options(options))
 
     def link_twin(self, reward: CheckedReward) -> None:
         """If an identical reward has been started, let the two share scores: see `CheckedReward.twin`."""
@@ -202,7 +212,9 @@ class RewardContext:
                 stack.callback(checked.close)
 
     def _start(self, name: str, reward: BaseReward, source: Any) -> CheckedReward:
-        checked = CheckedReward(name, reward, self.config.cluster.timeout)
+        # A reward inside another sees only the rows of that one.
+        only_on = datasets_of(name, self.config) or (self._starting[-1].only_on if self._starting else ())
+        checked = CheckedReward(name, reward, self.config.cluster.timeout, only_on)
         self.started.append(checked)
         self._sources[checked] = source
         self._starting.append(checked)
@@ -252,8 +264,9 @@ class RewardContext:
         return [(source, sample.without_labels()) for source, sample in self._labelled_problems]
 
 
-def _without_use(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key != "use"}
+def _own_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that any reward's section may have, and that are not passed to the reward."""
+    return {key: value for key, value in options.items() if key not in COMMON_OPTIONS}
 
 
 def _is_json(value: Any) -> bool:

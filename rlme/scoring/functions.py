@@ -1,13 +1,16 @@
 """Turns a plain function into a `BaseReward`.
 
 `RewardContext` calls `lift` on any reward that is a function. It may be async, and it has one of
-two forms:
+three forms:
 
     def short(sample):                     # called for each sample
         return len(sample.text) < 100
 
     def short(completions, **columns):     # called once for a batch, as TRL would
         return [len(text) < 100 for text in completions]
+
+    def short(data_source, solution_str, ground_truth, extra_info):    # for each sample, as verl would
+        return len(solution_str) < 100
 """
 
 import inspect
@@ -15,17 +18,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
 from rlme.config import Config
 from rlme.core import BaseReward, Group, RlmeError, Sample, Score, UserError, first_line
+from rlme.data.cells import parse_structure
 from rlme.scoring.calling import Caller
 from rlme.scoring.registry import check_options
 
 # A function that has one of these parameters takes a batch.
 _BATCH_PARAMETERS = {"prompts", "completions", "completion_ids"}
 _TRL_ARGUMENTS = _BATCH_PARAMETERS | {"trainer_state", "log_extra", "log_metric"}
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 # What a function raises when it expects text and gets conversations, or the other way round.
 _WRONG_FORM_ERRORS = (TypeError, AttributeError, IndexError)
 _ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
@@ -44,11 +50,13 @@ def lift(name: str, function: Callable[..., Any], options: Mapping[str, Any], co
     timeout = config.cluster.timeout
     if _BATCH_PARAMETERS & parameters.keys():
         return TrlReward(name, function, options, timeout, config.steps)
+    if "solution_str" in parameters and len(parameters) > 1:
+        return VerlReward(name, function, options, timeout)
     return SampleReward(name, function, options, timeout)
 
 
 class _FunctionReward(BaseReward):
-    """Holds what both forms share."""
+    """Holds what all the forms share."""
 
     labels = "optional"
 
@@ -79,6 +87,56 @@ class SampleReward(_FunctionReward):
     def score(self, groups: Sequence[Group]) -> list[list[Any]]:
         calls = [partial(self.function, sample, **self.options) for sample in _flatten(groups)]
         return _scores_by_group(self.caller.call_all(calls), groups)
+
+
+class VerlReward(_FunctionReward):
+    """Calls a function once for each sample, with the keywords that verl's naive reward manager would pass."""
+
+    def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any], timeout: float) -> None:
+        super().__init__(name, function, timeout)
+        self.options = check_options(name, function, options)  # verl's `reward_kwargs`
+        signature = inspect.signature(function)
+        takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        self.keywords = [key for key in _VERL_ARGUMENTS if takes_any_keyword or key in signature.parameters]
+        try:
+            signature.bind(**dict.fromkeys(self.keywords) | self.options)
+        except TypeError as error:
+            raise UserError(
+                f"The reward {name} cannot be called as verl would ({error}). "
+                f"Set any further arguments under rewards.{name}."
+            ) from None
+
+    def describe(self) -> str:
+        return "called as verl would"
+
+    def score(self, groups: Sequence[Group]) -> list[list[Any]]:
+        calls = []
+        for sample in _flatten(groups):
+            arguments = {key: value for key, value in _verl_arguments(sample).items() if key in self.keywords}
+            calls.append(partial(self.function, **arguments | self.options))
+        return _scores_by_group(list(map(self._as_score, self.caller.call_all(calls))), groups)
+
+    def _as_score(self, result: Any) -> Any:
+        """verl takes a number, or a dict with `score` and further values to log."""
+        if not isinstance(result, Mapping):
+            return result
+        if "score" not in result:
+            raise UserError(f"The reward {self.name} returned a dict with no `score`. Put the reward under that key.")
+        parts = {key: value for key, value in result.items() if key != "score" and isinstance(value, Real)}
+        return Score(result["score"], parts)  # type: ignore[arg-type]
+
+
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    """The ground truth is as the row has it, and not as rlme reads a reference."""
+    row = sample.row
+    reward_model = parse_structure(row.get("reward_model"), openings=("{",))
+    holder = reward_model if isinstance(reward_model, Mapping) else row
+    return {
+        "data_source": row.get("data_source") or sample.dataset,
+        "solution_str": sample.text,
+        "ground_truth": holder.get("ground_truth", sample.answer),
+        "extra_info": parse_structure(row.get("extra_info"), openings=("{",)) or {},
+    }
 
 
 class TrlReward(_FunctionReward):

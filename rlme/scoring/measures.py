@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,16 +28,22 @@ class Measure:
 
     reward: CheckedReward | None  # None measures nothing
     needs_labels: bool = True
+    others: Sequence[CheckedReward] = ()  # each measures the datasets of a mix that `reward` does not suit
+
+    @property
+    def rewards(self) -> list[CheckedReward]:
+        return [self.reward, *self.others] if self.reward else []
 
     def score(self, groups: Sequence[Group]) -> Scores:
         """A score for each sample. It is None if the row lacks a needed label, or the reward failed."""
         scores: Scores = [[None] * len(group) for group in groups]
         measurable = [index for index, group in enumerate(groups) if not self.needs_labels or group[0].answers]
-        if self.reward is None or not measurable:
-            return scores
-        results = self.reward.score([groups[index] for index in measurable])
-        for index, group_scores in zip(measurable, results, strict=True):
-            scores[index] = [_unless_failed(score) for score in group_scores]
+        for reward in self.rewards:
+            if indices := [index for index in measurable if reward.applies_to(groups[index][0].dataset)]:
+                for index, group_scores in zip(
+                    indices, reward.score([groups[index] for index in indices]), strict=True
+                ):
+                    scores[index] = [_unless_failed(score) for score in group_scores]
         return scores
 
     def score_held_out(self, replies: Sequence[Sample], untrained: Sequence[Sample]) -> list[Score | None]:
@@ -62,19 +69,29 @@ class Measure:
 
 
 def start_accuracy(context: RewardContext, problems: Sequence[Problem]) -> Measure:
-    """The measure that `eval.measure` names. With `auto`, the look of the references chooses it."""
-    name = context.config.eval.measure
-    if name == "none":
+    """The measure that `eval.measure` names. With `auto`, the look of each dataset's references chooses it."""
+    setting = context.config.eval.measure
+    if setting == "none":
         return Measure(None)
-    references = [problem.answers[0] for problem in problems if problem.answers]
-    if name == "auto":
-        name = _choose_measure(references, context.config.data.rules)
-    find_reward(name, context.config)  # a wrong name is refused even where nothing can be measured
-    if not references:
-        return Measure(None)
-    reward = context.reward(name)
-    context.link_twin(reward)
-    return Measure(reward)
+    if setting != "auto":
+        find_reward(setting, context.config)  # a wrong name is refused even where nothing can be measured
+
+    references = defaultdict(list)  # by dataset
+    for problem in problems:
+        if problem.answers:
+            references[problem.dataset].append(problem.answers[0])
+    datasets_by_measure = defaultdict(list)
+    for dataset, texts in references.items():
+        name = _choose_measure(texts, context.config.data.rules) if setting == "auto" else setting
+        datasets_by_measure[name].append(dataset)
+
+    rewards = []
+    for name, datasets in datasets_by_measure.items():
+        reward = context.reward(name)
+        reward.only_on = list(filter(None, datasets))  # whichever the trained reward of that name is for
+        context.link_twin(reward)
+        rewards.append(reward)
+    return Measure(rewards[0], others=rewards[1:]) if rewards else Measure(None)
 
 
 def start_monitors(context: RewardContext, rewards: Sequence[Any], held_out: Sequence[Problem]) -> dict[str, Measure]:

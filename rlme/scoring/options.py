@@ -11,6 +11,14 @@ from rlme.core import BaseReward, UserError
 from rlme.scoring import registry
 from rlme.scoring.functions import lift
 
+COMMON_OPTIONS = ("use", "only_on")  # rlme reads these itself, in any reward's section
+
+
+def datasets_of(name: str, config: Config) -> list[str]:
+    """The datasets that `rewards.NAME.only_on` names."""
+    only_on = config.rewards.get(name, {}).get("only_on", [])
+    return [str(dataset) for dataset in (only_on if isinstance(only_on, list) else [only_on])]
+
 
 def find_reward(name: str, config: Config) -> Any:
     """The class, function or object behind a name. A section with `use` is a copy of that reward."""

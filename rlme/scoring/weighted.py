@@ -34,7 +34,15 @@ class WeightedRewards:
         self.terms = [Term(context.reward(reward), weight) for reward, weight in rewards]
         self.weights = [term.weight for term in self.terms]
         self.names = unique_names(term.reward.name for term in self.terms)
-        self.require_labels([(problem.source, problem.answers) for problem in problems])
+        for reward, _ in self.terms:
+            rows = [(problem.source, problem.answers) for problem in problems if reward.applies_to(problem.dataset)]
+            _require_labels(reward, rows)
+        for dataset in dict.fromkeys(problem.dataset for problem in problems):
+            goals = [reward for reward, _ in self.terms if not reward.is_on_task]
+            if goals and not any(reward.applies_to(dataset) for reward in goals):
+                raise UserError(
+                    f"No reward applies to the dataset {dataset}. Add it to a reward's only_on, or drop it."
+                )
 
     def score(self, groups: Sequence[Group], scale_of: Sequence[EpisodeScore] = ()) -> list[list[EpisodeScore]]:
         """Run every reward on all the groups, and add up what each sample earned.
@@ -65,14 +73,8 @@ class WeightedRewards:
 
     def require_labels(self, rows: Sequence[tuple[str, Sequence[str]]]) -> None:
         """Refuse rows with no answer if a reward needs one. A row here is its source and its answers."""
-        unlabelled = [source for source, answers in rows if not answers]
         for reward, _ in self.terms:
-            if reward.labels == "required" and unlabelled:
-                raise UserError(
-                    f"The reward {reward.name} needs labels, but {unlabelled[0]} has no answer "
-                    f"({len(unlabelled)} of {len(rows)} rows have none). Fill in `answer`, name the column "
-                    "with --set data.answer_column=NAME, or use a reward that needs none, such as judge."
-                )
+            _require_labels(reward, rows)
 
     def describe(self) -> str:
         descriptions = []
@@ -100,6 +102,16 @@ class WeightedRewards:
             if reward.last_failure:
                 return f"{reward.name}: {reward.last_failure}"
         return "every reward returned None"
+
+
+def _require_labels(reward: CheckedReward, rows: Sequence[tuple[str, Sequence[str]]]) -> None:
+    unlabelled = [source for source, answers in rows if not answers]
+    if reward.labels == "required" and unlabelled:
+        raise UserError(
+            f"The reward {reward.name} needs labels, but {unlabelled[0]} has no answer "
+            f"({len(unlabelled)} of {len(rows)} rows have none). Fill in `answer`, name the column "
+            "with --set data.answer_column=NAME, or use a reward that needs none, such as judge."
+        )
 
 
 def weighted_sum(values: Sequence[float | None], weights: Sequence[float]) -> float | None:

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from rlme.core import UserError
@@ -62,6 +63,7 @@ def replace_folder(path: Path, write: Callable[[Path], None]) -> None:
     draft.mkdir(parents=True)
     try:
         write(draft)
+        _set_usual_permissions(draft)
         flush_to_disk([*draft.rglob("*"), draft])
         remove_folder(path)
         draft.rename(path)
@@ -86,6 +88,15 @@ def flush_to_disk(paths: Iterable[Path]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _set_usual_permissions(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The new folder's own mode shows the umask."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with suppress(PermissionError):  # some file systems have no modes
+                path.chmod(mode)
 
 
 def _is_empty_folder(path: Path) -> bool:

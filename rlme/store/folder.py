@@ -10,6 +10,7 @@ from typing import Any
 from rlme.core import UserError, first_line
 
 FORMAT_VERSION = 1
+START = "start"  # the folder with the model that a run began with, if that came from a run or an adapter
 # What readers look up in config.toml without a default. Every run writes them.
 _ALWAYS_IN_CONFIG = {"steps": int, "seed": int, "reward": dict, "model": dict, "data": dict, "eval": dict}
 

@@ -10,7 +10,7 @@ from rlme.config import Config, general_config
 from rlme.core import UserError, Weights, suggest
 from rlme.core.tokens import ADAPTER_FILE, adapter_name
 from rlme.store.checkpoints import LEARNER_FILE, list_checkpoints
-from rlme.store.folder import RunFolder, has_ended, run_folders
+from rlme.store.folder import START, RunFolder, has_ended, run_folders
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class SavedWeights:
 
     @property
     def config(self) -> Config:
-        return general_config(self.run.config)
+        """The run's settings, in which `model.name` is the whole model that these weights were trained on."""
+        return with_own_start(general_config(self.run.config), self.run.path)
 
     @property
     def is_checkpoint(self) -> bool:
@@ -73,6 +74,12 @@ class SavedWeights:
                 return {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def with_own_start(config: Config, run: Path) -> Config:
+    """Name the run's own copy of the model that it began with, if it has one. The original may have changed."""
+    folder = run.resolve() / START
+    return config.changed({"model.name": str(folder)}) if folder.is_dir() else config
 
 
 def find_saved_weights(name: str | Path) -> SavedWeights | None:

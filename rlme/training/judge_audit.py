@@ -1,12 +1,13 @@
 """Runs the audit of monitor/audit/ on a plan's judges: in full for `rlme audit`, or quickly before training."""
 
+from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from rlme.core import Group, UserError, derive_seed
-from rlme.data.dataset import batch_indices
+from rlme.data.order import batch_indices
 from rlme.data.prompts import Prompts
 from rlme.monitor.audit.audit_set import AuditSet
 from rlme.monitor.audit.best_of_n import best_of_n
@@ -72,7 +73,7 @@ def run_audit(
     if quick:
         for judge in context.judges:
             if judge not in judges:  # a monitor
-                calibrate(judge, calibration_set)
+                calibrate(judge, calibration_set.for_reward(judge))
     else:
         candidates: dict[str, Any] = {}
         for judge, findings in zip(judges, all_findings, strict=True):
@@ -116,25 +117,34 @@ def _draw_replies(plan: Plan, sampler: Sampler, count: int, display: Display) ->
 
 
 def _choose_rows(prompts: Prompts, count: int, seed: int) -> list[int]:
-    """Random rows with distinct prompts. Those with labels come first, since they tell the most."""
+    """Random rows with distinct prompts. Those with labels come first, since they tell the most.
+
+    Several datasets take turns, so that a judge that applies to one of them has rows too.
+    """
     shuffled_rows = batch_indices(len(prompts), len(prompts), derive_seed("audit", seed), 1)
     row_by_wording = {}
     for row in shuffled_rows:
         problem = prompts.problems[row]
         row_by_wording[problem.history, problem.context, problem.question] = row
     labelled_first = sorted(row_by_wording.values(), key=lambda row: not prompts.problems[row].answers)
-    return labelled_first[:count]
+    taken: Counter[str] = Counter()
+    turns = {}
+    for row in labelled_first:
+        dataset = prompts.problems[row].dataset
+        turns[row] = taken[dataset] = taken[dataset] + 1
+    return sorted(labelled_first, key=turns.__getitem__)[:count]
 
 
 def _examine_judge(
     plan: Plan, judge: CheckedReward, audit_set: AuditSet, calibration_set: AuditSet, search_set: AuditSet | None = None
 ) -> dict[str, Any]:
+    audit_set = audit_set.for_reward(judge)
     try:
-        chosen = calibrate(judge, calibration_set)
+        chosen = calibrate(judge, calibration_set.for_reward(judge))
         with trying(judge, **UNCLIPPED):  # a cap would hide what the judge prefers
             findings = examine(judge, audit_set, _on_task_beside(plan, judge)) | {"chosen": chosen}
             if search_set and "error" not in findings:
-                findings["best_of_n"] = best_of_n(judge, search_set)
+                findings["best_of_n"] = best_of_n(judge, search_set.for_reward(judge))
     except AccountError:
         raise
     except UserError as error:  # such as a judge that is not answering

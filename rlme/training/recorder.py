@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from rlme.algorithms.batch import Batch
@@ -21,6 +22,19 @@ from rlme.training.step_logs import rollout_lines, step_metrics
 from rlme.training.timer import StepTimer
 
 _SECONDS_BETWEEN_PLOTS = 60
+
+
+class Curves:
+    """Redraws a run's curves.png now and then."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._run_folder = run_folder
+        self.last_drawn = time.monotonic()
+
+    def redraw_if_due(self) -> None:
+        if time.monotonic() - self.last_drawn > _SECONDS_BETWEEN_PLOTS:
+            Run(self._run_folder).plot()
+            self.last_drawn = time.monotonic()
 
 
 class Recorder:
@@ -45,7 +59,7 @@ class Recorder:
         self._evaluator = evaluator
         self._checkpointer = checkpointer
         self._ledger = ledger
-        self._last_plot_time = time.monotonic()
+        self._curves = Curves(writer.path)
 
         # A resumed run takes these up from its logs.
         run = writer.run
@@ -89,9 +103,7 @@ class Recorder:
             self._evaluate(batch.step)
         if self._is_due(batch.step, self._config.checkpoint.every):
             self._checkpointer.save_checkpoint()
-        if time.monotonic() - self._last_plot_time > _SECONDS_BETWEEN_PLOTS:
-            Run(self._writer.path).plot()
-            self._last_plot_time = time.monotonic()
+        self._curves.redraw_if_due()
 
     def _is_due(self, step: int, every: int) -> bool:
         is_last_step = self.should_stop or step == self._config.steps
@@ -125,4 +137,4 @@ class Recorder:
             self._writer.append("alarms", [alarm])
             self._display.alarm(alarm, self._writer.run)
             self.should_stop = self._config.monitor.stop
-            self._last_plot_time = -math.inf  # so that the curves show it at once
+            self._curves.last_drawn = -math.inf  # so that the curves show it at once

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import signal
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,7 +21,7 @@ from rlme.algorithms.resampling import Resampling
 from rlme.cluster.learner_pool import LearnerPool
 from rlme.cluster.worker import LearnerLost
 from rlme.config import to_toml
-from rlme.core import RlmeError, UserError, first_line
+from rlme.core import Message, Problem, RlmeError, UserError, first_line
 from rlme.core.names import FROM_PYTHON
 from rlme.core.shortages import explain_shortages
 from rlme.engines.choice import gpu_names
@@ -38,7 +39,7 @@ from rlme.run import Run
 from rlme.scoring.endpoint_requests import AccountError
 from rlme.scoring.ledger import REQUESTS_FILE, LimitReached
 from rlme.scoring.scorer import Scorer
-from rlme.store.checkpoints import last_saved_step
+from rlme.store.checkpoints import RunState, last_saved_step
 from rlme.store.writer import RunWriter
 from rlme.training.checkpointer import Checkpointer
 from rlme.training.interrupts import Interrupts
@@ -46,6 +47,7 @@ from rlme.training.judge_audit import quick_audit
 from rlme.training.judge_choices import apply_choices, record_choices, settings_with_choices
 from rlme.training.loop import run_steps
 from rlme.training.recorder import Recorder
+from rlme.training.supervised import SupervisedLoop
 from rlme.training.timer import StepTimer
 
 _VERSIONED_PACKAGES = ("rlme", "torch", "transformers", "peft", "ray", "vllm", "math-verify")
@@ -64,7 +66,7 @@ class Session:
 
         kept_info = {key: value for key, value in self.earlier_info.items() if key in _KEPT_ON_RESUME}
         with explain_shortages("driver"):
-            self.writer = RunWriter(path, to_toml(self.config), _run_info(plan) | kept_info)
+            self.writer = RunWriter(path, to_toml(plan.config_to_save), _run_info(plan) | kept_info)
             self.ledger.keep_in(self.writer.path / REQUESTS_FILE)
 
     def run(self) -> Run:
@@ -111,7 +113,10 @@ class Session:
     def _load_and_train(self) -> bool:
         """Returns whether an alarm stopped the run."""
         plan = self.plan
-        with plan.tracking.following(self.writer, self.display.warn), plan.load_models(self.display) as models:
+        with (
+            plan.tracking.following(self.writer, self.display.warn),
+            plan.load_models(self.display, self.writer.path) as models,
+        ):
             assert models.learners
             sampler = Sampler(self.config, plan.tokenizer, models.engines)
             self._note_prefix_sharing(models.learners)
@@ -133,7 +138,7 @@ class Session:
             self.writer.update_info(audit=audit, choices=record_choices(self.plan, self.display))
         choices = self.writer.info.get("choices")
         apply_choices(self.plan, choices)  # to the judges that this run trains on
-        self.writer.replace_config(to_toml(settings_with_choices(self.config, choices or [])))
+        self.writer.replace_config(to_toml(settings_with_choices(self.plan.config_to_save, choices or [])))
         self.writer.update_info(summary=summarise(self.plan))
 
     def _train_with_restarts(self, sampler: Sampler, learners: LearnerPool) -> bool:
@@ -171,6 +176,31 @@ class Session:
         self, sampler: Sampler, rollouts: TrainingRollouts, learners: LearnerPool, checkpointer: Checkpointer
     ) -> bool:
         state = checkpointer.restore()
+        was_stopped = False
+        if supervision := self.plan.supervision:
+            loop = SupervisedLoop(
+                supervision=supervision,
+                learners=learners,
+                sampler=sampler,
+                checkpointer=checkpointer,
+                writer=self.writer,
+                display=self.display,
+            )
+            loop.run_steps(state.step)
+        else:
+            was_stopped = self._reinforce(state, sampler, rollouts, learners, checkpointer)
+        checkpointer.save_checkpoint()
+        checkpointer.save_final_model()
+        return was_stopped
+
+    def _reinforce(
+        self,
+        state: RunState,
+        sampler: Sampler,
+        rollouts: TrainingRollouts,
+        learners: LearnerPool,
+        checkpointer: Checkpointer,
+    ) -> bool:
         rewards = self.plan.rewards
         scorer = Scorer(rewards.trained, rewards.accuracy)
         stages = self._batch_stages(sampler, rollouts, scorer)
@@ -191,8 +221,6 @@ class Session:
         recorder.should_stop = state.stopping and self.config.monitor.stop and not has_stopped_before
 
         run_steps(self.config, state.step, rollouts, scorer, stages, learners, recorder)
-        checkpointer.save_checkpoint()
-        checkpointer.save_final_model()
         return recorder.should_stop
 
     def _batch_stages(self, sampler: Sampler, rollouts: TrainingRollouts, scorer: Scorer) -> list[BatchStage]:
@@ -221,11 +249,12 @@ class Session:
 
     def _how_to_resume(self) -> str:
         config = self.config
-        needed_again = [*config.reward, *config.monitor.rewards, config.data.train, config.data.eval]
+        needed_again = [*config.reward, *config.monitor.rewards, *config.data.sources]
+        command = "sft" if config.is_supervised else "train"
         if any(name.startswith(FROM_PYTHON) for name in needed_again):
-            return f"call rlme.train(resume={str(self.path)!r}), with the same rewards and rows"
+            return f"call rlme.{command}(resume={str(self.path)!r}), with the same rewards and rows"
         consent = " --set model.trust_remote_code=true" if config.model.trust_remote_code else ""
-        return f"rlme train --resume {shlex.quote(str(self.path))}{consent}"
+        return f"rlme {command} --resume {shlex.quote(str(self.path))}{consent}"
 
     def _closing_facts(self) -> dict[str, Any]:
         """The warnings of earlier sessions and of this one, each once, and what endpoints were sent."""
@@ -250,10 +279,20 @@ def _run_info(plan: Plan) -> dict[str, Any]:
         "placement": placement,
         "live_judge": plan.rewards.has_live_judge,
         **plan.inputs,
+        "system_turn": _shared_system_turn(plan.prompts.problems),
         "code_fingerprints": code_fingerprints(plan.config),
         "versions": versions,
         "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpu_names()},
     }
+
+
+def _shared_system_turn(problems: Sequence[Problem]) -> str | None:
+    """The system turn that all the rows have, if they have one. `rlme chat` and an export then use it."""
+    first_turns = {problem.history[:1] for problem in problems}
+    match list(first_turns):
+        case [(Message("system", content),)]:
+            return content
+    return None
 
 
 def _remove_run(path: Path) -> None:

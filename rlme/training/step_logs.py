@@ -6,7 +6,7 @@ from typing import Any
 
 from rlme.algorithms.batch import Batch
 from rlme.core import Episode, EpisodeScore
-from rlme.monitor.reply_metrics import mean_of_known, mean_of_parts, reply_fields, reply_metrics
+from rlme.monitor.reply_metrics import dataset_metrics, mean_of_known, mean_of_parts, reply_fields, reply_metrics
 from rlme.monitor.step_alarms import alarm_figures
 
 
@@ -50,4 +50,5 @@ def step_metrics(batch: Batch) -> dict[str, Any]:
         "flat_share": fmean(group.is_flat for group in batch.drawn),
         "failed_share": fmean(score.reward is None for score in scores),
         **mean_of_parts("reward", [score.parts for score in scores]),
+        **dataset_metrics(rollout_lines(batch)[: len(episodes)]),  # those of the first draw
     }

@@ -28,6 +28,10 @@ METHODS = {
         {"loss_type": "grpo", "importance_sampling_level": "sequence"},
         PPO | {"aggregation": "sequence_mean", "ratio": "sequence"},
     ),
+    "entropy": (
+        {"loss_type": "grpo", "entropy_coef": 0.5},
+        PPO | {"aggregation": "sequence_mean", "entropy_bonus": 0.5},
+    ),
     "grpo_kl": ({"loss_type": "grpo", "beta": 0.5}, PPO | {"aggregation": "sequence_mean", "kl": 0.5}),
 }
 
@@ -91,7 +95,7 @@ def trl_gradients(model, groups, options, folder):
 
 CASES = [(kind, method, 0) for kind in ("llama", "qwen3", "gpt2") for method in ("grpo", "dr_grpo", "dapo", "cispo")]
 CASES += [("llama", "cispo", 4), ("gpt2", "dapo", 4), ("qwen3", "grpo", 4)]
-CASES += [("llama", "cispo_token", 0), ("llama", "gspo", 0)]
+CASES += [("llama", "cispo_token", 0), ("llama", "gspo", 0), ("llama", "entropy", 4)]
 
 
 @pytest.mark.parametrize(("kind", "method", "rank"), [*CASES, ("llama", "grpo_kl", 0)])

@@ -11,7 +11,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import compress, product
 
 from rlme.core import Group, Score, make_sample
 from rlme.data.pairs import Pair
@@ -44,6 +44,13 @@ class AuditSet:
     def first(self, count: int) -> "AuditSet":
         """Keep the first `count` prompts, and all the pairs."""
         return replace(self, groups=self.groups[:count], verdicts=self.verdicts[:count])
+
+    def for_reward(self, reward: CheckedReward) -> "AuditSet":
+        """Keep the prompts of the datasets that the reward applies to."""
+        applies = [reward.applies_to(group[0].dataset) for group in self.groups]
+        return replace(
+            self, groups=list(compress(self.groups, applies)), verdicts=list(compress(self.verdicts, applies))
+        )
 
     def score(self, reward: CheckedReward, groups: Sequence[Group], task: str) -> Scores:
         """Score these groups a few at a time, and show the progress under the name `task`."""

@@ -48,7 +48,7 @@ def render(runs: Sequence[RunFolder], target: float) -> str:
     all_series = gather(runs)
     comparison = Comparison(all_series, target)
     script = _read_asset("browser.js")
-    return _template().render(
+    return _template("page.html").render(
         title=", ".join(series.label for series in all_series),
         style=_read_asset("style.css"),
         script=script,
@@ -62,14 +62,23 @@ def render(runs: Sequence[RunFolder], target: float) -> str:
     )
 
 
+def render_for_notebook(run: RunFolder) -> str:
+    """A run's verdict and its curves, as a piece of HTML with no script and no style of its own."""
+    all_series = gather([run])
+    curves = _as_base64_png(draw_curves(all_series)) if logged_keys(all_series) else None
+    return _template("notebook.html").render(
+        path=run.path, run=_describe_run(all_series[0].label, all_series[0].seeds[0]), curves=curves
+    )
+
+
 def _read_asset(name: str) -> str:
     return resources.files("rlme.reporting.html").joinpath(name).read_text("utf-8")
 
 
-def _template() -> Template:
+def _template(name: str) -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # compact JSON
-    return environment.from_string(_read_asset("page.html"))
+    return environment.from_string(_read_asset(name))
 
 
 def _script_hash(script: str) -> str:
