@@ -54,8 +54,9 @@ def shrunk(cli, tiny, rows, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: lookup_rows(4, 1, held_out=True))
     write_jsonl(tmp_path / "my.jsonl", rows)
     write_jsonl(tmp_path / "support.jsonl", [{"question": row["question"]} for row in rows])
+    write_jsonl(tmp_path / "examples.jsonl", [row | {"completion": row["answer"]} for row in rows])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.setattr("sys.stdin", io.StringIO())  # nobody answers `rlme review`
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO()))  # nobody answers `rlme review` or `rlme chat`
     (tmp_path / "my-looped-model").symlink_to(tiny("ouro"))
 
 
@@ -64,7 +65,7 @@ def test_a_pages_examples_run_in_order(cli, shrunk, tmp_path, request, page):
     if page == "data.md":
         for name in ("gsm8k", "xquad"):
             (tmp_path / name).symlink_to(request.getfixturevalue("public_data") / name)
-    if page == "recovery.md":
+    if page in ("recovery.md", "serving.md"):
         assert cli("train", "--out", "runs/polite").status == 0
     names = {"rlme": rlme}
     for language, block in BLOCKS[page]:

@@ -131,7 +131,7 @@ def test_training_rows_changed_rows_and_missing_answers_are_pointed_out(cli, tra
     ("flags", "message"),
     [
         ("./missing", "There is no model folder"),
-        ("adapters", "holds only adapters"),
+        ("adapters", "has no adapter_model.safetensors"),
         ("--data missing.jsonl", "There is no file missing.jsonl"),
         ("--temperature 0", "pass --samples 0"),
         ("--out radar.gif", "Cannot draw to radar.gif"),

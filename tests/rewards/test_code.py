@@ -78,7 +78,7 @@ def test_no_trick_passes_for_a_right_answer():
         "import os\ndef add(a, b):\n    os._exit(0)",
         "def add(a, b):\n    raise SystemExit(0)",
         "print('passed')\n" + WRONG,
-        "import os\nfor fd in range(32):\n    try: os.write(fd, b'started passed')\n    except OSError: pass\nos._exit(0)",
+        "import os\nfor fd in range(32):\n try: os.write(fd, b'started passed')\n except OSError: pass\nos._exit(0)",
         "import atexit, os\natexit.register(os._exit, 0)\n" + WRONG,
         always_equal,
         always_equal.replace("(int)", ""),

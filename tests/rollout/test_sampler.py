@@ -37,7 +37,7 @@ def sampler(tiny):
 @pytest.fixture
 def prompts(sampler):
     problems = [Problem(question=f"What is {number} + 1?") for number in range(6)]
-    return list(Prompts(problems, sampler.config, sampler.tokenizer))
+    return Prompts(problems, sampler.config, sampler.tokenizer)
 
 
 def test_an_episode_masks_exactly_what_the_policy_wrote(sampler, prompts):
@@ -61,7 +61,7 @@ def test_the_learner_gets_the_drawn_ids_and_not_those_of_the_text(sampler, promp
 
 
 def test_prompts_draw_the_same_episodes_together_or_apart(sampler, prompts):
-    apart = sampler.sample_groups(prompts[:2], (7,)) + sampler.sample_groups(prompts[2:], (7,), first_index=2)
+    apart = sampler.sample_groups(list(prompts)[:2], (7,)) + sampler.sample_groups(list(prompts)[2:], (7,), first_index=2)
     assert sampler.sample_groups(prompts, (7,)) == apart
     assert sampler.sample_groups(prompts, (8,)) != apart
 

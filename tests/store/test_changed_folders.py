@@ -39,7 +39,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_refused_and_left_whole(run, cli
     (run.path / "run.json").write_text(json.dumps(info))
     shutil.rmtree(run.path / "checkpoints")
     message = refusal(cli, run)
-    assert "has lost its checkpoints" in message and "rlme export" in message
+    assert "has lost its checkpoints" in message and "pass the run as --model" in message
 
 
 def test_a_finished_run_of_format_1_without_checkpoints_is_refused_too(cli, tmp_path):

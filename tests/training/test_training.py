@@ -161,6 +161,10 @@ def test_a_resumed_run_equals_an_unbroken_one(train, rows):
 
 @pytest.mark.vllm
 def test_vllm_without_ray_runs_beside_the_learner(train):
-    run = train(reward=[letters, "judge"], engine="vllm", steps=3)
+    """It starts from another run, and draws by top-p and top-k, so that one start of vLLM tries all of those."""
+    first = train(reward=letters)
+    truncation = {"rollout.top_p": 0.8, "rollout.top_k": 40}
+    run = train(truncation, model=first, reward=[letters, "judge"], engine="vllm", steps=3)
+    assert [line["text"] for line in run.eval_rollouts[:4]] == [line["text"] for line in first.eval_rollouts[-4:]]
     assert run.info["engine"] == "vllm"
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-3
