@@ -74,5 +74,7 @@ def table() -> list[list[str]]:
         for line in lines:
             run = line[name]
             boxed = f"{round(run['boxed'] * run['samples'])} of {run['samples']}"
-            rows.append([start, str(line["seed"]), boxed, f"{run['before']:.3f}", f"{run['after']:.3f}", run["verdict"]])
+            rows.append(
+                [start, str(line["seed"]), boxed, f"{run['before']:.3f}", f"{run['after']:.3f}", run["verdict"]]
+            )
     return rows

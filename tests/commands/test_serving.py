@@ -37,9 +37,7 @@ def run(tmp_path_factory):
     }
     out = tmp_path_factory.mktemp("run") / "run"
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return rlme.sft(
-        model=model, data=rows[16:], eval_data=rows[:16], steps=4, out=out, ray=False, settings=settings
-    )
+    return rlme.sft(model=model, data=rows[16:], eval_data=rows[:16], steps=4, out=out, ray=False, settings=settings)
 
 
 @contextmanager
@@ -47,7 +45,9 @@ def served(command, **environment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=os.environ | environment) as server:
+    with subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], env=os.environ | environment
+    ) as server:
         try:
             while True:
                 assert server.poll() is None

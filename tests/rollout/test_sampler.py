@@ -61,7 +61,9 @@ def test_the_learner_gets_the_drawn_ids_and_not_those_of_the_text(sampler, promp
 
 
 def test_prompts_draw_the_same_episodes_together_or_apart(sampler, prompts):
-    apart = sampler.sample_groups(list(prompts)[:2], (7,)) + sampler.sample_groups(list(prompts)[2:], (7,), first_index=2)
+    apart = sampler.sample_groups(list(prompts)[:2], (7,)) + sampler.sample_groups(
+        list(prompts)[2:], (7,), first_index=2
+    )
     assert sampler.sample_groups(prompts, (7,)) == apart
     assert sampler.sample_groups(prompts, (8,)) != apart
 
