@@ -175,7 +175,7 @@ class EvalModel:
         """The run's held-out rows, apart for each dataset of a mix."""
         data = self.config.data
         if any(source.startswith(FROM_PYTHON) for source in data.sources):
-            raise UserError(f"The rows of {self.name} were given from Python. Save some to a file, and pass --data.")
+            raise UserError(f"The rows of {self.name} were given from Python. Pass some as --data, or as `data=`.")
         problems, held_out = load_splits(self.config, None, None, _ignore_warning)
         if not held_out:
             raise UserError(f"{self.name} has no held-out rows. Pass --data.")
