@@ -5,6 +5,7 @@ tests, end them early, print their verdict, or return an object that claims to e
 It may use only the standard library, since nothing else is in the sandbox.
 """
 
+import ast
 import builtins
 import collections
 import ctypes
@@ -273,27 +274,45 @@ def _serve_reply(read_end: int, write_end: int, code: str, prelude: str, entry_p
 def _run_tests(reply: Peer, tests: str, prelude: str, entry_point: str) -> bool:
     """The tests get the names that the reply defines, but Python's own and the prelude's helpers stay as they are."""
     program = compile(tests, "tests", "exec")
-    names: dict[str, Any] = {"__name__": "tests"}
+    solution = sys.modules["solution"] = types.ModuleType("solution")  # tests may import from the reply by this name
+    names = vars(solution)
     exec(prelude, names)
     names.pop(entry_point, None)
     for name in _names_in(program).intersection(reply.ask("load")):
         if name == entry_point or not (name in names or hasattr(builtins, name)):
             names[name] = reply.ask("get", name)
+    questions_before = reply.questions
 
+    names["__name__"] = "__main__"
+    if "unittest" in tests:
+        vars(importlib.import_module("unittest"))["main"] = lambda *_, **__: None  # its cases are run below
     exec(program, names)
-    defined = [value for value in names.values() if type(value) is not Remote]
+    if not _run_defined_tests([value for value in names.values() if type(value) is not Remote]):
+        return False
+    # Tests that never ran show nothing. A bare `assert` may have read a constant, which takes no question.
+    has_bare_assert = any(isinstance(statement, ast.Assert) for statement in ast.parse(tests).body)
+    return reply.questions > questions_before or (has_bare_assert and questions_before > 1)
+
+
+def _run_defined_tests(defined: list[Any]) -> bool:
+    """Run the functions and classes that pytest or unittest would find. A failure in one of pytest's kind raises."""
+    unittest = sys.modules.get("unittest")
     for value in defined:
-        is_test = isinstance(value, types.FunctionType) and value.__name__.startswith("test")
-        if is_test and not value.__code__.co_argcount:
-            value()
-    if unittest := sys.modules.get("unittest"):
-        result = unittest.TestResult()
-        for value in defined:
-            if isinstance(value, type) and issubclass(value, unittest.TestCase):
-                unittest.defaultTestLoader.loadTestsFromTestCase(value).run(result)
-        if not result.wasSuccessful():
-            return False
-    return reply.questions > 1  # beside loading it. Tests that never touch the reply show nothing
+        if isinstance(value, types.FunctionType) and value.__name__.startswith("test"):
+            if value.__code__.co_argcount == len(value.__defaults__ or ()):  # any other is a helper
+                _run_test(value)
+        elif unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
+            if not unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult()).wasSuccessful():
+                return False
+        elif isinstance(value, type) and value.__name__.startswith("Test"):
+            for method in (name for name in dir(value) if name.startswith("test")):
+                _run_test(getattr(value(), method))
+    return True
+
+
+def _run_test(test: Callable[[], Any]) -> None:
+    if isinstance(result := test(), types.CoroutineType):
+        importlib.import_module("asyncio").run(result)  # it is slow to import, and seldom needed
 
 
 def _names_in(code: types.CodeType) -> set[str]:

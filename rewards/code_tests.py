@@ -6,6 +6,7 @@ This file finds the code and the tests. sandbox.py confines them, and code_harne
 import ast
 import os
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -90,6 +91,8 @@ class Code(Reward):
             raise UserError(
                 f"{source} has tests that assert nothing, so any code would pass. Write them with `assert`."
             )
+        if need := _unmet_need(program):
+            raise UserError(f"{source} has tests that {need}, which the sandbox lacks. Write them with plain `assert`.")
         if re.search(r"^def check\(", program, re.MULTILINE) and not re.search(r"^check\(", program, re.MULTILINE):
             entry_point = str(cell_under(sample.row, ["entry_point"]) or "").strip()
             if not entry_point:
@@ -129,6 +132,28 @@ def _syntax_error(program: str) -> str:
             ast.parse(program)
     except (SyntaxError, ValueError) as error:
         return str(error)
+    return ""
+
+
+def _unmet_need(program: str) -> str:
+    """Tests that need more than the standard library would fail every reply."""
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(program)
+    used_names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in tree.body:
+        modules = []
+        if isinstance(node, ast.Import):
+            modules = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            modules = [node.module or "."]
+        for module in modules:
+            if module.partition(".")[0] not in (*sys.stdlib_module_names, "solution"):
+                return f"import {module}"
+        is_uncalled_test = (
+            isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used_names
+        )
+        if isinstance(node, ast.FunctionDef) and is_uncalled_test and len(node.args.args) > len(node.args.defaults):
+            return f"take the fixture {node.args.args[0].arg}"
     return ""
 
 

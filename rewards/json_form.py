@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,7 +47,10 @@ class JsonSchema(Reward):
 
     def _score(self, sample: Sample) -> Score:
         validator = self._validator_for(sample, "A row")
-        text = _without_fence(sample.reply) if self.allow_fence else sample.reply
+        # An opening such as `{"name":` is a part of the value. Words before that are not the model's doing.
+        begun = re.search(r"```.*|[{\[].*", sample.opening, re.DOTALL) if not sample.reasoning else None
+        text = (begun[0] if begun else "") + sample.reply
+        text = _without_fence(text) if self.allow_fence or begun else text
         try:
             value = json.loads(text, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_without_repeats)
             fits = validator.is_valid(value)
@@ -126,7 +130,8 @@ def _broken_references(resource: Any, resolver: Any) -> Iterator[str]:
 def _without_padding(cell: Any) -> Any:
     """Parquet and `datasets` give every row the fields of all the rows, with null for those that it lacks."""
     if isinstance(cell, Mapping):
-        return {key: _without_padding(value) for key, value in cell.items() if value is not None}
+        is_null_alone = cell == {"const": None}  # there it is a value
+        return {key: _without_padding(value) for key, value in cell.items() if value is not None or is_null_alone}
     return list(map(_without_padding, cell)) if isinstance(cell, list) else cell
 
 

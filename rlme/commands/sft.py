@@ -48,8 +48,8 @@ def sft(
             raise UserError(f"{key} is a setting of RL, which `rlme sft` does not do. Drop it.")
     if lookup(given, "learner.epochs") is not None:
         raise UserError("learner.epochs repeats each batch at once. For passes over the data, give --epochs.")
-    if epochs is not None and not 0 < epochs < math.inf:
-        raise UserError(f"--epochs cannot be {epochs:g}. Give a number above 0.")
+    if epochs is not None and not (isinstance(epochs, int | float) and 0 < epochs < math.inf):
+        raise UserError(f"--epochs cannot be {epochs!r}. Give a number above 0.")
     if epochs and (resume or "steps" in given):
         raise UserError("--epochs sets a new run's steps. Drop it, or drop " + ("--resume." if resume else "--steps."))
 

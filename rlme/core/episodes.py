@@ -53,6 +53,7 @@ class Episode:
 
     problem: Problem
     prompt: str  # the exact text that the policy was given, with its chat template
+    opening: str = ""  # the words at the end of that, with which the reply was begun
     messages: tuple[Message, ...]  # the whole conversation, ending with the policy's reply
     tokens: Tokens  # as they were drawn; encoding the text again could give other ids
     mask: tuple[bool, ...]  # for each token, whether the policy wrote it
@@ -68,6 +69,7 @@ class Episode:
             self.problem,
             self.messages[-1].content,
             prompt=self.prompt,
+            opening=self.opening,
             tokens=tuple(compress(self.tokens, self.mask)),
             truncated=self.truncated,
             starts_in_reasoning=self.starts_in_reasoning,

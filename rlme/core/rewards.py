@@ -27,6 +27,7 @@ class Sample:
 
     text: str  # all that the model wrote; `reasoning` and `reply` are its two parts
     prompt: str = ""  # the exact text that the model saw
+    opening: str = ""  # the words, at the prompt's end, with which the reply was begun for it
     question: str = ""
     context: str = ""
     answer: str | None = None  # the reference answer

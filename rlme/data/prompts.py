@@ -25,6 +25,7 @@ class Prompt:
     text: str  # the messages in the chat template, then any opening words of the reply
     tokens: Tokens
     ends_in_reasoning: bool  # the template or the opening has begun the reasoning
+    opening: str = ""
 
 
 class Prompts(Sequence[Prompt]):
@@ -65,7 +66,7 @@ class Prompts(Sequence[Prompt]):
         opening = self._opening(problem) if with_opening else ""
         text = self.render(messages, opening)
         tokens = self.tokenizer.encode_prompt(text + opening)
-        return Prompt(problem, messages, text + opening, tokens, opens_reasoning(text, opening))
+        return Prompt(problem, messages, text + opening, tokens, opens_reasoning(text, opening), opening)
 
     @property
     def max_episode_tokens(self) -> int:

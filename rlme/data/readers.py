@@ -68,7 +68,7 @@ def _read_named_source(source: str, options: ReadOptions) -> Iterator[Row]:
     """Read the folder or the file of this name, or else the hub's dataset."""
     path = Path(source).expanduser()
     if source.startswith(FROM_PYTHON):
-        raise UserError("This run's rows were given from Python. Pass them to rlme.train again.")
+        raise UserError("This run's rows were given from Python. Pass them again, as `data=`.")
     if os.path.isdir(path):  # noqa: PTH112 - pathlib raises on a name that is too long
         return _read_folder(path, options)
     if os.path.exists(path):  # noqa: PTH110

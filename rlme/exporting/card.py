@@ -6,12 +6,15 @@ It may be published, so it has no held-out prompts, no paths and no endpoints' a
 import json
 import re
 from collections.abc import Iterator
-from pathlib import PurePath
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
 
 from rlme.config import Config
+from rlme.core import UserError
 from rlme.core.names import short_name
-from rlme.store.saved_weights import SavedWeights
+from rlme.models.sources import adapter_folder, whole_model_behind
+from rlme.store.saved_weights import SavedWeights, find_saved_weights
 
 CURVES = "curves.png"
 _MARKUP = re.compile(r"[\\`*_\[\]<>&#|~$]")
@@ -19,11 +22,13 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>&#|~$]")
 
 def model_card(saved: SavedWeights, config: Config, name: str, has_curves: bool) -> str:
     """`name` is what the export is called, and `config` holds the prompt settings that it carries."""
-    base = saved.run.config["model"]["name"]
+    base, *earlier_runs = reversed(_lineage(saved))
     metadata = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [rlme]"]
     if not PurePath(base).is_absolute():
         metadata.append(f"base_model: {json.dumps(base)}")
     method = "supervised training" if config.is_supervised else "reinforcement learning"
+    if earlier_runs:
+        method = f"earlier training and then {method}"
 
     paragraphs = [
         "\n".join(["---", *metadata, "---"]),
@@ -38,6 +43,17 @@ def model_card(saved: SavedWeights, config: Config, name: str, has_curves: bool)
         *_usage(config, name),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _lineage(saved: SavedWeights) -> list[str]:
+    """The model that the run began with, and as long as that is a run or an adapter that is still there, its own."""
+    names = [saved.run.config["model"]["name"]]
+    with suppress(UserError):
+        while (earlier := find_saved_weights(names[-1])) and earlier.run.config["model"]["name"] not in names:
+            names.append(earlier.run.config["model"]["name"])
+        if Path(names[-1]).is_dir() and adapter_folder(names[-1]):
+            names.append(whole_model_behind(names[-1]))
+    return names
 
 
 def describe_merge(saved: SavedWeights) -> str:

@@ -6,6 +6,7 @@ entry-point group `rlme.architectures` by its `model_type`.
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from logging import getLogger
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,7 @@ def quiet_transformers() -> None:
     disable_progress_bars()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
+    getLogger("bitsandbytes").setLevel("ERROR")  # PEFT imports it, and it asks for a kernel that rlme does not use
 
 
 def _all_plugins() -> list[Architecture]:

@@ -149,6 +149,8 @@ def make_plan(
         warn_of_doubtful_rows([prompts, held_out], display.warn)
         supervision = Supervision.of(prompts, held_out, display.warn) if config.is_supervised else None
         config = supervision.settings(config, epochs) if supervision else config
+        if trains and config.learner.warmup_steps > config.steps:
+            display.warn(f"The run ends at step {config.steps}, before its warm-up does. Lower learner.warmup_steps.")
         longest_episode = max(prompts.longest, held_out.longest) + config.rollout.max_tokens
         longest_episode = max(longest_episode, supervision.longest if supervision else 0)
         # The policy's engine may serve as the judge too.

@@ -43,6 +43,11 @@ def from_python(
     **arguments: Any,
 ) -> tuple[Flags, PythonObjects]:
     """Divide a public function's arguments into settings and objects. The other `arguments` are named as flags are."""
+    for name in ("model", "judge"):
+        if hasattr(arguments.get(name), "save_pretrained"):
+            raise UserError(
+                f"`{name}` takes a name or a folder, since workers load it. Save it with `save_pretrained`."
+            )
     weighted_rewards = [] if reward is None else as_weighted_rewards(reward)
     monitors = [] if monitor is None else [monitor_reward for monitor_reward, _ in as_weighted_rewards(monitor)]
     callbacks = callback if isinstance(callback, list) else [callback]

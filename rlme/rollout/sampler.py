@@ -79,6 +79,7 @@ class Sampler:
         return Episode(
             problem=prompt.problem,
             prompt=prompt.text,
+            opening=prompt.opening,
             messages=(*prompt.messages, reply),
             tokens=prompt.tokens + completion.tokens,
             mask=(False,) * len(prompt.tokens) + (True,) * len(completion.tokens),

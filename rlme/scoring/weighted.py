@@ -110,7 +110,8 @@ def _require_labels(reward: CheckedReward, rows: Sequence[tuple[str, Sequence[st
         raise UserError(
             f"The reward {reward.name} needs labels, but {unlabelled[0]} has no answer "
             f"({len(unlabelled)} of {len(rows)} rows have none). Fill in `answer`, name the column "
-            "with --set data.answer_column=NAME, or use a reward that needs none, such as judge."
+            "with --set data.answer_column=NAME, or use a reward that needs none, such as judge. In a mix, "
+            f"rewards.{reward.name}.only_on names the datasets that it is for."
         )
 
 

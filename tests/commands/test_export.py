@@ -154,3 +154,9 @@ def test_an_export_is_uploaded_whole_and_private_and_a_failure_loses_nothing(tra
     for name, message in (("me/mine", "Cannot make me/mine"), ("a/b/c", "Give OWNER/NAME")):
         outcome = cli("export", run.path, "--out=refused", f"--push-to-hub={name}")
         assert outcome.status == 2 and message in outcome.err and not (tmp_path / "refused").exists()
+
+
+def test_the_card_of_a_warm_started_model_names_the_first_model(train, tiny, tmp_path):
+    run = train(model=train(reward="random", steps=1), reward="random", steps=1)
+    card = (rlme.export(run, tmp_path / "export") / "README.md").read_text()
+    assert f"This is {tiny().rpartition('/')[2]} after earlier training and then reinforcement learning" in card

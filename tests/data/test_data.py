@@ -9,8 +9,8 @@ from helpers import config_for, write_jsonl
 
 from rlme.core import Problem, UserError
 from rlme.data.dataset import load_problems, load_splits, split_held_out
-from rlme.data.order import batch_indices
 from rlme.data.lookup_task import lookup_rows
+from rlme.data.order import batch_indices
 
 CONFIG = config_for("unused")
 

@@ -160,3 +160,28 @@ def test_with_no_sandbox_it_refuses_unless_that_is_turned_off_by_name(monkeypatc
 def test_bad_tests_are_refused(test, message):
     with pytest.raises(rlme.UserError, match=f"row 1 .*{message}"):
         rewards([RIGHT], test)
+
+
+@needs_sandbox
+@pytest.mark.parametrize(
+    "test",
+    [
+        "if __name__ == '__main__':\n    assert add(1, 2) == 3",
+        "class TestAdd:\n    def test_it(self):\n        assert add(1, 2) == 3",
+        "async def test_it():\n    assert add(1, 2) == 3",
+        "from solution import add\nassert add(1, 2) == 3",
+        "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)\n"
+        "unittest.main()",
+    ],
+)
+def test_tests_run_however_they_are_laid_out(test):
+    assert rewards([RIGHT, WRONG], test) == [1, 0]
+
+
+@needs_sandbox
+def test_tests_that_never_run_pay_nothing_and_those_that_cannot_are_refused():
+    assert rewards([WRONG, "add = 0"], "def never():\n    assert add(1, 2) == 3") == [0, 0]
+    assert rewards(["LIMIT = 3", "LIMIT = 4"], "assert LIMIT == 3") == [1, 0]
+    for test, need in [("import pytest\nassert add", "import pytest"), ("def test_a(tmp_path): assert add", "fixture")]:
+        with pytest.raises(rlme.UserError, match=need):
+            rewards([RIGHT], test)

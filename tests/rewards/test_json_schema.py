@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from helpers import rewards_of, sample, scorer_for
 from rlme.rewards import JsonSchema
 
 import rlme
@@ -63,3 +64,10 @@ def test_the_schema_comes_from_a_column_as_text_or_as_a_padded_struct():
 def test_a_bad_schema_is_refused(schema, message):
     with pytest.raises(rlme.UserError, match=message):
         rewards(["1"], JsonSchema(schema))
+
+
+def test_an_opening_is_the_start_of_the_value_and_null_can_be_asked_for():
+    with scorer_for(JsonSchema(PERSON)) as scorer:
+        group = [sample(text, opening='Here: {"age":') for text in (" 3}", ' "3"}', '{"age": 3}')]
+        assert rewards_of(scorer, group) == [1, 0, 0]
+    assert rewards(['{"a": null}', '{"a": 1}'], JsonSchema(), schema={"properties": {"a": {"const": None}}}) == [1, 0]
