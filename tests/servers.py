@@ -33,9 +33,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # the default of 5 drops some of a batch's connections
+
+
 @contextmanager
 def scripted_server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.seen = []
         server.bodies = []
         server.object_to = lambda request: None
