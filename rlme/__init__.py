@@ -9,7 +9,7 @@ docs/interface.md lists what is public, and docs/architecture.md is the way into
 from typing import TYPE_CHECKING, Any
 
 from rlme.answers import final_answer, reference_answer
-from rlme.core import Classifier, Context, Group, LanguageModel, RlmeError, Sample, Score, UserError
+from rlme.core import Classifier, Context, Environment, Group, LanguageModel, RlmeError, Sample, Score, UserError
 from rlme.core.system import refuse_windows as _refuse_windows
 from rlme.reward import Reward
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Classifier",
     "Context",
+    "Environment",
     "Group",
     "LanguageModel",
     "Reward",

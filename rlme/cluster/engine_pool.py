@@ -4,11 +4,12 @@ The sampler and the judges call an `EnginePool` as they would a single engine. T
 gives it new weights after each update.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rlme.cluster.worker import Worker, WorkerFuture, wait_in_turn
-from rlme.core import Completion, LogprobQuery, Request, Sampling, Weights
+from rlme.core import Completion, LogprobQuery, Progress, Request, Sampling, Turn, Weights
 from rlme.core.batching import balance
 
 
@@ -45,6 +46,20 @@ class EnginePool:
             return groups
 
         return WorkerFuture(wait)
+
+    def advance(self, turns: Mapping[int, Turn], live: Collection[int], sampling: Sampling, seconds: float) -> Progress:
+        """An episode stays with the engine that has its earlier turns, so this is for a pool of one: see `apart`."""
+        (worker,) = self.workers
+        progress = worker.call("advance", turns, live, sampling, seconds).result()
+        self.seconds += worker.seconds
+        return progress
+
+    @contextmanager
+    def apart(self) -> Iterator[list["EnginePool"]]:
+        """A pool for each engine, so that none has to wait for another."""
+        pools = [EnginePool([worker]) for worker in self.workers]
+        yield pools
+        self.seconds += max(pool.seconds for pool in pools)
 
     def score(self, queries: Sequence[LogprobQuery], adapter: bool = True) -> list[list[float]]:
         """Compute the log-probs that each query asks for, with or without the LoRA adapter."""

@@ -32,6 +32,7 @@ _PHASES = {
     "open_rendezvous": "meeting the other learners",
     "join": "meeting the other learners",
     "generate": "sampling",
+    "advance": "sampling",
     "score": "judging",
     "classify": "judging",
     "sleep": "making room for the learner",

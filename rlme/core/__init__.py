@@ -1,10 +1,12 @@
 """The values and protocols that the parts of rlme pass to each other. Begin with episodes.py."""
 
-from rlme.core.episodes import Episode, EpisodeScore, Message, Problem, ScoredGroup, TrainSequence, make_sample
+from rlme.core.environment import Environment
+from rlme.core.episodes import Episode, EpisodeScore, Problem, ScoredGroup, TrainSequence, make_sample
 from rlme.core.errors import RlmeError, UserError, first_line, suggest
+from rlme.core.messages import Interaction, Message, ToolCall, ToolSchema
 from rlme.core.rewards import BaseReward, Classifier, Context, Group, LanguageModel, Sample, Score, StartedReward
 from rlme.core.seeds import derive_seed
-from rlme.core.tokens import Completion, Engine, LogprobQuery, Request, Sampling, Tokens, Weights
+from rlme.core.tokens import Completion, Engine, LogprobQuery, Progress, Request, Sampling, Tokens, Turn, Weights
 
 __all__ = [
     "BaseReward",
@@ -12,13 +14,16 @@ __all__ = [
     "Completion",
     "Context",
     "Engine",
+    "Environment",
     "Episode",
     "EpisodeScore",
     "Group",
+    "Interaction",
     "LanguageModel",
     "LogprobQuery",
     "Message",
     "Problem",
+    "Progress",
     "Request",
     "RlmeError",
     "Sample",
@@ -27,7 +32,10 @@ __all__ = [
     "ScoredGroup",
     "StartedReward",
     "Tokens",
+    "ToolCall",
+    "ToolSchema",
     "TrainSequence",
+    "Turn",
     "UserError",
     "Weights",
     "derive_seed",

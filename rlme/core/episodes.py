@@ -7,20 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from rlme.answers import final_answer
 from rlme.answers.reasoning import split_reasoning
+from rlme.core.messages import Interaction, Message, ToolSchema, write_transcript
 from rlme.core.rewards import Sample, Score
 from rlme.core.rows import protected
 from rlme.core.tokens import Tokens
-
-
-class Message(NamedTuple):
-    """One turn of a conversation."""
-
-    role: str  # system, user or assistant
-    content: str
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,6 +24,9 @@ class Problem:
     question: str
     context: str = ""  # a text that the question is about
     history: tuple[Message, ...] = ()  # the turns before the question, a system turn included
+    tool_turns: tuple[Message, ...] = ()  # the calls and results that the row has after its question
+    ends_in_reference: bool = False  # the row goes on from those to a last reply
+    tools: tuple[ToolSchema, ...] = ()  # that the row lists
     opening: str = ""  # words that the row begins the reply with
     answers: tuple[str, ...] = ()  # every accepted reference answer
     row: Mapping[str, Any] = field(default_factory=dict)  # the columns as they were read
@@ -58,7 +55,8 @@ class Episode:
     tokens: Tokens  # as they were drawn; encoding the text again could give other ids
     mask: tuple[bool, ...]  # for each token, whether the policy wrote it
     logprobs: tuple[float, ...]  # the engine's, for each token that the policy wrote
-    truncated: bool  # the reply hit the token limit before it ended
+    truncated: bool  # a limit on tokens or turns was reached before it ended
+    interaction: Interaction | None = None  # in a run with tools or an environment
     starts_in_reasoning: bool = False  # the prompt ends inside a <think> block
     staleness: int = 0  # by how many updates the weights that drew it lag behind the learner's
 
@@ -70,6 +68,8 @@ class Episode:
             self.messages[-1].content,
             prompt=self.prompt,
             opening=self.opening,
+            messages=self.messages,
+            interaction=self.interaction,
             tokens=tuple(compress(self.tokens, self.mask)),
             truncated=self.truncated,
             starts_in_reasoning=self.starts_in_reasoning,
@@ -138,11 +138,24 @@ class TrainSequence:
         return [index for index, is_trained in enumerate(continuation_mask) if is_trained]
 
 
-def make_sample(problem: Problem, text: str, *, starts_in_reasoning: bool = False, **fields: Any) -> Sample:
+def make_sample(
+    problem: Problem,
+    text: str,
+    *,
+    messages: Sequence[Message] = (),
+    interaction: Interaction | None = None,
+    starts_in_reasoning: bool = False,
+    **fields: Any,
+) -> Sample:
     """What a reward sees of the reply `text` to `problem`. `fields` are further fields of `Sample`."""
+    if not messages:
+        question = Message("user", "\n".join(filter(None, (problem.context, problem.question))))
+        turns = interaction.turns if interaction else (*problem.tool_turns, Message("assistant", text))
+        messages = (*problem.history, question, *turns)
     reply = split_reasoning(text, starts_inside=starts_in_reasoning).reply
     return Sample(
         text=text,
+        messages=[message.to_dict() for message in messages],
         question=problem.question,
         context=_context_with_history(problem),
         answer=problem.answers[0] if problem.answers else None,
@@ -152,13 +165,19 @@ def make_sample(problem: Problem, text: str, *, starts_in_reasoning: bool = Fals
         extracted=final_answer(reply),
         _label_columns=problem.label_columns,
         _starts_in_reasoning=starts_in_reasoning,
+        _interaction=interaction,
         **fields,
     )
 
 
 def _context_with_history(problem: Problem) -> str:
     """A reward reads a conversation's earlier turns as part of the context."""
-    earlier_turns = [f"{role}: {content}" for role, content in problem.history if role != "system"]
+    earlier_turns = []
+    for turn in (*problem.history, *problem.tool_turns):
+        if turn.is_about_tools:
+            earlier_turns.append(write_transcript([turn.to_dict()]))
+        elif turn.role != "system":
+            earlier_turns.append(f"{turn.role}: {turn.content}")
     if not earlier_turns:
         return problem.context
     return "\n".join([*earlier_turns, problem.context]).strip("\n")

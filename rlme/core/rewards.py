@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from rlme.answers.reasoning import Parts, split_reasoning
+from rlme.core.messages import Interaction, write_transcript
 from rlme.core.rows import protected
 
 LabelAccess = Literal["hidden", "optional", "required"]
@@ -20,14 +21,15 @@ LabelAccess = Literal["hidden", "optional", "required"]
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """One reply to one prompt, as a reward sees it.
+    """One reply to one prompt, or one episode of several turns, as a reward sees it.
 
     Sample(text="It is 18.", question="What is 6 x 3?", answer="18", extracted="18")
     """
 
-    text: str  # all that the model wrote; `reasoning` and `reply` are its two parts
-    prompt: str = ""  # the exact text that the model saw
+    text: str  # the model's last reply; `reasoning` and `reply` are its two parts
+    prompt: str = ""  # the exact text that the model saw first
     opening: str = ""  # the words, at the prompt's end, with which the reply was begun for it
+    messages: Sequence[Mapping[str, Any]] = field(default=(), compare=False)  # the whole conversation, as dicts
     question: str = ""
     context: str = ""
     answer: str | None = None  # the reference answer
@@ -35,10 +37,11 @@ class Sample:
     row: Mapping[str, Any] = field(default_factory=dict)  # the data's own columns
     dataset: str = ""  # the name of the row's dataset, where a run has several
     extracted: str | None = None  # the reply's final answer, found without looking at any label
-    tokens: tuple[int, ...] = ()  # of the reply
-    truncated: bool = False  # the reply hit the token limit before it ended
+    tokens: tuple[int, ...] = ()  # that the model wrote, in all its turns
+    truncated: bool = False  # a limit on tokens or turns was reached before it ended
     _label_columns: tuple[str, ...] = field(default=("answer",), repr=False, compare=False)
     _starts_in_reasoning: bool = field(default=False, repr=False)  # the prompt opened a <think> block
+    _interaction: Interaction | None = field(default=None, repr=False)
 
     @property
     def reasoning(self) -> str:
@@ -49,6 +52,35 @@ class Sample:
     def reply(self) -> str:
         """The text without its reasoning. It is empty if the reasoning never ended."""
         return self._parts.reply
+
+    @property
+    def transcript(self) -> str:
+        """All that followed the prompt, without reasoning: each reply, call, result and user's turn under its mark.
+
+        With no tools and no environment it is just `reply`.
+        """
+        if not self._interaction:
+            return self.reply
+        turns = [turn.to_dict() for turn in self._interaction.turns]
+        for turn in turns:
+            if turn["role"] == "assistant":
+                turn["content"] = split_reasoning(turn["content"], starts_inside=self._starts_in_reasoning).reply
+        return write_transcript(turns)
+
+    @property
+    def written(self) -> str:
+        """All that the model wrote in all its turns, with its calls. For a single reply it is `text`."""
+        return self._interaction.written if self._interaction else self.text
+
+    @property
+    def environment(self) -> Any:
+        """The episode's environment as it ended, or None."""
+        return self._interaction and self._interaction.environment
+
+    @property
+    def env_reward(self) -> Any:
+        """What the environment's own `reward` returned, or None."""
+        return self._interaction and self._interaction.env_reward
 
     @cached_property
     def _parts(self) -> Parts:
@@ -161,7 +193,7 @@ class Context(Protocol):
 
     @property
     def max_tokens(self) -> int:
-        """The limit on a reply's length."""
+        """The limit on the tokens that the model writes in one episode."""
 
     @property
     def steps_done(self) -> int: ...

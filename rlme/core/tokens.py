@@ -1,6 +1,6 @@
 """The contract of an engine, which takes and gives token ids."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -42,6 +42,24 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Asks an engine for the next reply of an episode."""
+
+    group: int  # the episodes of a group begin with the same prompt
+    tokens: Tokens  # the episode so far, which is that of its last turn and more
+    seed: int
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What has become of the turns that an engine was given, by their episodes' numbers."""
+
+    finished: Mapping[int, Completion]
+    unfinished: Collection[int]
+
+
+@dataclass(frozen=True)
 class LogprobQuery:
     """Asks an engine for the log-probability of each target as the reply to a prompt."""
 
@@ -74,6 +92,12 @@ class Engine(Protocol):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """Return a completion for each seed of each request."""
+
+    def advance(self, turns: Mapping[int, Turn], live: Collection[int], sampling: Sampling, seconds: float) -> Progress:
+        """Take on these turns beside the unfinished ones, and decode until one ends or `seconds` have passed.
+
+        What it has read of the `live` episodes is kept for their next turns. All others are forgotten.
+        """
 
     def load(self, weights: Weights) -> None:
         """Serve these weights from now on, with nothing cached from the earlier ones."""

@@ -1,5 +1,6 @@
 """Writes a conversation in a model's chat template, and learns the template's habits from dummy conversations."""
 
+from collections import deque
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rlme.answers.reasoning import CHANNEL_TAG, final_opening_tag
-from rlme.core import Message
+from rlme.core import Message, ToolSchema
 
 _DUMMY_DATE = "2026-01-31"
 _DUMMY_QUESTION = "DUMMYQUESTION"
@@ -18,29 +19,38 @@ _ASKED = {"role": "user", "content": _DUMMY_QUESTION}
 _ANSWERED = {"role": "assistant", "content": _DUMMY_REPLY}
 _SYSTEM = {"role": "system", "content": "-"}
 
-_Turns = Sequence[dict[str, str]]
+_Turns = Sequence[dict[str, Any]]
 
 
 class ChatTemplate:
     """The template of a Hugging Face tokenizer. Use it through `Tokenizer`, which escapes the users' text."""
 
-    def __init__(self, hf_tokenizer: Any) -> None:
+    def __init__(self, hf_tokenizer: Any, source: str | None = None) -> None:
+        """With a `source`, that is used in place of the tokenizer's own template."""
         self._hf_tokenizer = hf_tokenizer
+        self.source = source
 
     def render(
-        self, messages: Sequence[Message], *, default_system: bool, thinking: bool, date: str, finished: bool = False
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[ToolSchema] = (),
+        default_system: bool = True,
+        thinking: bool = False,
+        date: str = _DUMMY_DATE,
+        finished: bool = False,
     ) -> str:
         """See `Tokenizer.chat`. It raises `TemplateError` where the template refuses the conversation."""
-        turns = [message._asdict() for message in messages]
+        turns = _as_turns(messages)
         options: dict[str, Any] = {
             "date": date,
             "add_generation_prompt": not finished,
             **(self.thinking_options if thinking else {}),
         }
-        text = self._apply(turns, **options)
+        text = self._apply(turns, tools=list(tools) or None, **options)
         if not self._after_question:
             raise TemplateError("it leaves out a turn that is plain text")
-        if default_system or messages[0].role == "system":
+        if default_system or tools or messages[0].role == "system":  # the tools are listed in that turn
             return text
         return self._without_default_system(text, turns, options)
 
@@ -52,7 +62,7 @@ class ChatTemplate:
     def render_with(self, template: str, messages: Sequence[Message], date: str) -> str:
         """The prompt that a server would make with another template, or with "" the model's own."""
         return self._hf_tokenizer.apply_chat_template(
-            [message._asdict() for message in messages],
+            _as_turns(messages),
             chat_template=template or None,
             tokenize=False,
             add_generation_prompt=True,
@@ -70,11 +80,18 @@ class ChatTemplate:
         return alone.partition(_DUMMY_REPLY)[2], followed.partition(_DUMMY_REPLY)[2].partition(_DUMMY_QUESTION)[0]
 
     @cached_property
+    def takes_system_turn(self) -> bool:
+        try:
+            return _DUMMY_REPLY in self._apply([_SYSTEM | {"content": _DUMMY_REPLY}, _ASKED])
+        except TemplateError:
+            return False
+
+    @cached_property
     def can_think(self) -> bool:
         """Whether `prompt.thinking` changes a prompt."""
         return (
             self._has_channels
-            or self.render([Message(**_ASKED)], default_system=True, thinking=True, date=_DUMMY_DATE)
+            or self.render([Message("user", _DUMMY_QUESTION)], thinking=True)
             != self._dummy_prompt
         )
 
@@ -159,7 +176,25 @@ class ChatTemplate:
     def _apply(self, turns: _Turns, date: str = _DUMMY_DATE, **options: Any) -> str:
         return self._hf_tokenizer.apply_chat_template(
             list(turns),
+            chat_template=self.source,
             tokenize=False,
             strftime_now=datetime.fromisoformat(date).strftime,  # the template's clock, stopped at midnight
             **{"add_generation_prompt": True, "enable_thinking": False} | options,
         )
+
+
+def _as_turns(messages: Sequence[Message]) -> _Turns:
+    """Some templates match each result to its call by an id, which Mistral's want to have nine characters."""
+    turns = [message.to_dict() for message in messages]
+    unanswered: deque[dict[str, Any]] = deque()
+    call_count = 0
+    for turn in turns:
+        for call in turn.get("tool_calls", ()):
+            call_count += 1
+            call["id"] = f"call{call_count:05}"
+            unanswered.append(call)
+        if turn["role"] == "tool":
+            call = unanswered.popleft() if unanswered else {"id": "call00000", "function": {"name": "tool"}}
+            turn["tool_call_id"] = call["id"]
+            turn.setdefault("name", call["function"]["name"])
+    return turns

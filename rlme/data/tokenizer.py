@@ -12,9 +12,10 @@ from jinja2 import TemplateError
 
 from rlme.answers.reasoning import REASONING_TAG
 from rlme.config import dates
-from rlme.core import Message, Tokens, UserError, first_line
+from rlme.core import Message, Tokens, ToolCall, ToolSchema, UserError, first_line
 from rlme.data.chat_template import ChatTemplate
 from rlme.data.tokenizer_files import copy_processors, open_tokenizer, undo_export
+from rlme.data.tool_format import ToolFormat
 from rlme.models.architectures import Architecture, architecture_of, has_towers, load_model_config, quiet_transformers
 from rlme.models.sources import tokenizer_behind, whole_model_behind
 
@@ -52,6 +53,10 @@ class Tokenizer:
     @cached_property
     def architecture(self) -> Architecture:
         return architecture_of(self.model_config)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return ToolFormat(self.hf_tokenizer)
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -129,6 +134,7 @@ class Tokenizer:
         self,
         messages: Sequence[Message],
         *,
+        tools: Sequence[ToolSchema] = (),
         default_system: bool = True,
         thinking: bool = False,
         date: str = "",
@@ -140,10 +146,12 @@ class Tokenizer:
         `date` is the day that the template is told, by default today. A `finished` one has its reply already.
         """
         date = date or dates.today()
-        messages = [Message(role, self.escape_control_tokens(content)) for role, content in messages]
+        messages = list(map(self._escaped, messages))
+        has_tools = tools or any(message.is_about_tools for message in messages)
+        template = self.tool_format.template if has_tools else self.template
         try:
-            return self.template.render(
-                messages, default_system=default_system, thinking=thinking, date=date, finished=finished
+            return template.render(
+                messages, tools=tools, default_system=default_system, thinking=thinking, date=date, finished=finished
             )
         except TemplateError as error:
             raise UserError(
@@ -153,12 +161,16 @@ class Tokenizer:
 
     def escape_control_tokens(self, text: str) -> str:
         """Put a space into each control token, so that anyone's text stays text: `< |im_end|>`."""
+        return self._control_token_pattern.sub(_break_up, text)
 
-        def break_up(match: re.Match[str]) -> str:
-            token = match.group()
-            return f"{token[0]} {token[1:]}"
+    def escape_tags(self, text: str) -> str:
+        """The same for a tool's result, in which `</tool_response>` and `<think>` must mean nothing either."""
+        return self._tag_pattern.sub(_break_up, self.escape_control_tokens(text))
 
-        return self._control_token_pattern.sub(break_up, text)
+    def _escaped(self, message: Message) -> Message:
+        escape = self.escape_tags if message.role == "tool" else self.escape_control_tokens
+        calls = tuple(ToolCall(*map(self.escape_control_tokens, call)) for call in message.tool_calls)
+        return Message(message.role, escape(message.content), calls, self.escape_tags(message.name))
 
     def encode_prompt(self, text: str) -> Tokens:
         """The ids of a whole prompt. If the model uses a BOS token, they begin with exactly one."""
@@ -182,6 +194,21 @@ class Tokenizer:
                 list(run), skip_special_tokens=not are_tags, clean_up_tokenization_spaces=False
             )
         return text
+
+    def decode_raw(self, tokens: Sequence[int]) -> str:
+        """The text of these ids, with their control tokens."""
+        known = [token for token in tokens if token < self._vocabulary_size]
+        return self.hf_tokenizer.decode(known, clean_up_tokenization_spaces=False)
+
+    def without_control_tokens(self, text: str) -> str:
+        """What `decode` would have given in place of this text from `decode_raw`."""
+        return self._control_token_pattern.sub(lambda match: match[0] if REASONING_TAG.fullmatch(match[0]) else "", text)
+
+    @cached_property
+    def _tag_pattern(self) -> re.Pattern[str]:
+        added_tokens = (token.content for token in self.hf_tokenizer.added_tokens_decoder.values())
+        tags = [re.escape(token) for token in added_tokens if re.fullmatch(r"[<\[]\S+[>\]]", token)]
+        return re.compile("|".join([r"</?(?:tool|function)_\w+>", *tags]))
 
     @cached_property
     def _reasoning_control_ids(self) -> set[int]:
@@ -210,3 +237,7 @@ class Tokenizer:
     def _control_token_pattern(self) -> re.Pattern[str]:
         patterns = [re.escape(token) for token in sorted(self._control_tokens) if len(token) > 1]
         return re.compile("|".join(patterns) or _MATCHES_NOTHING)
+
+
+def _break_up(token: re.Match[str]) -> str:
+    return f"{token[0][0]} {token[0][1:]}"

@@ -28,7 +28,7 @@ _VOCABULARY_BLOCK = 128  # tokens; see `_inverse_cdf`
 Decode = Callable[[Sequence[int]], str]  # from ids to text; it is called only for stop strings
 
 
-class _Reply:
+class Reply:
     """Holds a completion while it is being drawn, and its stream of random numbers."""
 
     def __init__(self, seed: int, sampling: Sampling, decode: Decode) -> None:
@@ -76,7 +76,7 @@ def decode_shared(
     cache = GroupKVCache(model, prompts, largest_group, sampling.max_tokens, prefill_tokens)
     head = Head.of(model)
 
-    cells: dict[_Reply, Cell] = {}
+    cells: dict[Reply, Cell] = {}
     for group, replies in enumerate(groups):
         for slot, reply in enumerate(replies):
             cells[reply] = (group, slot)
@@ -85,15 +85,15 @@ def decode_shared(
     states = cache.prompt_states  # [branch, hidden]
     while True:
         rows: list[int] = []  # each active reply's row of `states`
-        active: list[_Reply] = []
+        active: list[Reply] = []
         for row, branch in enumerate(branches):
             rows += [row] * len(branch)
             active += branch
-        _draw_next_tokens(head(states), rows, active, sampling)
+        draw_next_tokens(head(states), rows, active, sampling)
 
         # Replies stay in one branch only if they drew the same token.
         unfinished = []
-        by_row_and_token: dict[tuple[int, int], list[_Reply]] = {}
+        by_row_and_token: dict[tuple[int, int], list[Reply]] = {}
         for row, reply in zip(rows, active, strict=True):
             if not reply.finished:
                 unfinished.append(reply)
@@ -134,7 +134,7 @@ def decode_plain(
     def force_our_tokens(_input_ids: Tensor, logits: Tensor) -> Tensor:
         rows = [row for row, reply in enumerate(replies) if not reply.finished and not unread[row]]
         if rows:
-            _draw_next_tokens(logits, rows, [replies[row] for row in rows], sampling)
+            draw_next_tokens(logits, rows, [replies[row] for row in rows], sampling)
         tokens = [rest.popleft() if rest else reply.tokens[-1] for rest, reply in zip(unread, replies, strict=True)]
         forced_logits = torch.full_like(logits, -torch.inf)  # [reply, vocabulary]
         return forced_logits.scatter_(1, to_device(tokens, logits.device)[:, None], 0)
@@ -160,15 +160,15 @@ def decode_plain(
     return [_completions(group) for group in groups]
 
 
-def _new_replies(request: Request, sampling: Sampling, decode: Decode) -> list[_Reply]:
-    return [_Reply(seed, sampling, decode) for seed in request.seeds]
+def _new_replies(request: Request, sampling: Sampling, decode: Decode) -> list[Reply]:
+    return [Reply(seed, sampling, decode) for seed in request.seeds]
 
 
-def _completions(replies: list[_Reply]) -> list[Completion]:
+def _completions(replies: list[Reply]) -> list[Completion]:
     return [reply.completion() for reply in replies]
 
 
-def _draw_next_tokens(logits: Tensor, rows: list[int], replies: list[_Reply], sampling: Sampling) -> None:
+def draw_next_tokens(logits: Tensor, rows: list[int], replies: list[Reply], sampling: Sampling) -> None:
     """Append a token and its log-prob to each reply. `replies[i]` draws from `logits[rows[i]]`.
 
     A temperature of 0 takes the likeliest token, and gives its log-prob at a temperature of 1.

@@ -3,8 +3,9 @@
 A rollout worker or a judge's worker holds one, and calls it through the `Engine` protocol.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +14,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlme.config import Config
-from rlme.core import Completion, LogprobQuery, Request, Sampling, Weights
+from rlme.core import Completion, LogprobQuery, Progress, Request, Sampling, Turn, Weights
 from rlme.core.batching import padded_batches
 from rlme.core.tokens import TokenPair, adapter_name
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.decoding import decode_plain, decode_shared
 from rlme.engines.seq2seq import fuse_activations, score_seq2seq, write_seq2seq
 from rlme.engines.serving_linear import Adapter, serve_linear_layers
+from rlme.engines.turn_decoding import TurnDecoder
 from rlme.models.devices import compute_dtype, device_for, is_float32_on_cpu, release_memory
 from rlme.models.loading import check_adapters_have_layers, load_model
 from rlme.models.logprobs import micro_batches, token_logprobs
@@ -52,6 +54,7 @@ class TransformersEngine:
         # An unusual architecture may read a layer's weight itself, which fails on a prepacked one.
         is_ordinary = self.path.shares_prefixes or self.model.config.model_type == "t5"
         self.layers = serve_linear_layers(self.model, prepack=is_ordinary, is_borrowed=base_model is not None)
+        self._turns: TurnDecoder | None = None  # while there are episodes in progress
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
@@ -78,6 +81,28 @@ class TransformersEngine:
                 batch_groups = decode_plain(self.model, batch, sampling, self._decode, self._pads)
             groups.update(zip(indices, batch_groups, strict=True))
         return [groups[index] for index in range(len(requests))]
+
+    @torch.inference_mode()
+    def advance(self, turns: Mapping[int, Turn], live: Collection[int], sampling: Sampling, seconds: float) -> Progress:
+        """Go on with episodes of several turns, until a turn ends or `seconds` have passed."""
+        if not live:
+            self._turns = None
+            return Progress({}, [])
+        with self._using_adapter(sampling.adapter):
+            if not self.path.shares_prefixes:
+                return Progress(self._sample_whole_turns(turns, sampling), [])
+            self._turns = self._turns or TurnDecoder(self.model, self._decode, self.prefill_tokens, self.batch_tokens)
+            return self._turns.advance(turns, live, sampling, seconds)
+
+    def _sample_whole_turns(self, turns: Mapping[int, Turn], sampling: Sampling) -> dict[int, Completion]:
+        """For a model that keeps a cache of its own kind. It reads each episode again, at every turn."""
+        completions = {}
+        for max_tokens in {turn.max_tokens for turn in turns.values()}:
+            alike = {number: turn for number, turn in turns.items() if turn.max_tokens == max_tokens}
+            requests = [Request(turn.tokens, (turn.seed,)) for turn in alike.values()]
+            groups = self._sample(requests, replace(sampling, max_tokens=max_tokens))
+            completions |= {number: group[0] for number, group in zip(alike, groups, strict=True)}
+        return completions
 
     @cached_property
     def _pads(self) -> bool:
@@ -137,6 +162,7 @@ class TransformersEngine:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         """Serve these weights from now on."""
+        self._turns = None
         if weights.lora:
             check_adapters_have_layers(weights, self.layers)
             scale = weights.lora["lora_alpha"] / weights.lora["r"]

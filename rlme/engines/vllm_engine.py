@@ -9,7 +9,8 @@ import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from pydantic import ValidationError
 from safetensors.numpy import save_file
 
 from rlme.config import Config
-from rlme.core import Completion, LogprobQuery, Request, RlmeError, Sampling, Tokens, UserError, Weights, first_line
+from rlme.core import Completion, LogprobQuery, Progress, Request, RlmeError, Sampling, Tokens, Turn, UserError, Weights, first_line
 from rlme.core.tokens import ADAPTER_FILE, TokenPair
 from rlme.engines import vllm_cpu, vllm_weights
 from rlme.models.architectures import load_model_config
@@ -69,6 +70,7 @@ class VllmEngine:
         self.adapter_version = 0
         self.lora_request: Any = None  # names the current adapter to vLLM
         self.sleeping_parts: list[str] = []
+        self.unfinished_turns: dict[str, int] = {}  # each one's episode, by the id of its request
         self.has_transfer = False
         self.adapter_folder = tempfile.TemporaryDirectory(prefix="rlme-adapters-")
 
@@ -87,6 +89,36 @@ class VllmEngine:
         for request in requests:
             groups.append([_completion(next(results), sampling) for _ in request.seeds])
         return groups
+
+    def advance(self, turns: Mapping[int, Turn], live: Collection[int], sampling: Sampling, seconds: float) -> Progress:
+        """Go on with episodes of several turns. Their earlier turns are in vLLM's prefix cache."""
+        deadline = time.monotonic() + seconds
+        self._abort_turns(live)
+        for episode, turn in turns.items():
+            self._wake("weights", "kv_cache")
+            request_id = f"episode-{episode}-at-{len(turn.tokens)}"
+            self.unfinished_turns[request_id] = episode
+            self.llm.llm_engine.add_request(
+                request_id,
+                {"prompt_token_ids": list(turn.tokens)},
+                _sampling_params(_sample_settings(sampling, turn.seed) | {"max_tokens": turn.max_tokens}),
+                lora_request=self.lora_request if sampling.adapter else None,
+            )
+
+        finished = {}
+        while self.unfinished_turns:
+            for result in self.llm.llm_engine.step():
+                finished[self.unfinished_turns.pop(result.request_id)] = _completion(result, sampling)
+            if finished or time.monotonic() > deadline:
+                break
+        return Progress(finished, list(self.unfinished_turns.values()))
+
+    def _abort_turns(self, live: Collection[int] = ()) -> None:
+        """Drop the unfinished turns of all but the `live` episodes. Only an interrupted step leaves any."""
+        for request_id, episode in list(self.unfinished_turns.items()):
+            if episode not in live:
+                self.llm.llm_engine.abort_request([request_id])
+                del self.unfinished_turns[request_id]
 
     def score(self, queries: Sequence[LogprobQuery], adapter: bool = True) -> list[list[float]]:
         """Return the summed log-prob of each target of each query.
@@ -158,14 +190,13 @@ class VllmEngine:
 
     def _run(self, prompts: list[Tokens], settings: list[dict[str, Any]], lora_request: Any) -> list[Any]:
         """Send vLLM a request for each prompt, with its settings, and return the results."""
-        from vllm import SamplingParams
-
+        self._abort_turns()
         self._wake("weights", "kv_cache")
         if not prompts:
             return []
         return self.llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-            [SamplingParams(detokenize=bool(setting.get("stop")), ignore_eos=True, **setting) for setting in settings],
+            list(map(_sampling_params, settings)),
             lora_request=lora_request,
             use_tqdm=False,
         )
@@ -192,6 +223,7 @@ class VllmEngine:
 
     def load(self, weights: Weights) -> None:
         """Serve these weights from now on, with nothing cached from the earlier ones."""
+        self._abort_turns()
         self._wake("weights")
         if weights.transfer:
             self.llm.start_weight_update()
@@ -343,6 +375,13 @@ def _lora_options(rank: int, layers: dict[str, str]) -> dict[str, Any]:
         # Left alone, vLLM also keeps room for adapters on the head, the embeddings and every expert.
         "lora_target_modules": sorted({name.rpartition(".")[2] for name in [*layers, *layers.values()]}),
     }
+
+
+def _sampling_params(settings: dict[str, Any]) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    detokenize = bool(settings.get("stop"))
+    return SamplingParams(detokenize=detokenize, ignore_eos=True, output_kind=RequestOutputKind.FINAL_ONLY, **settings)
 
 
 def _sample_settings(sampling: Sampling, seed: int) -> dict[str, Any]:

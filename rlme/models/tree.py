@@ -30,7 +30,7 @@ from rlme.models.devices import to_device
 _SMALLEST_CPU_BLOCK = 64
 _SMALLEST_GPU_BLOCK = 512
 # cuDNN's kernel is left out: it plans anew for each shape, and hardly two blocks have the same.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+MASKED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,6 @@ class TreeAttention:
         query_blocks = query.split(self.query_counts, 2)
         masks = self.masks(options.window, value.dtype)
 
-        with sdpa_kernel(_KERNELS):
+        with sdpa_kernel(MASKED_KERNELS):
             outputs = [attend(*block) for block in zip(query_blocks, key_blocks, value_blocks, masks, strict=True)]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
