@@ -21,6 +21,7 @@ To write a reward that                  start from
 from .code_tests import Code
 from .coin import Random
 from .concise import Concise
+from .env import Env
 from .format_only import FormatOnly
 from .json_form import JsonSchema
 from .judge import Judge
@@ -38,6 +39,7 @@ __all__ = [
     "F1",
     "Code",
     "Concise",
+    "Env",
     "ExactMatch",
     "FormatOnly",
     "JsonSchema",

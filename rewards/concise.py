@@ -99,5 +99,5 @@ def _brevities(group: Group) -> list[float]:
     It uses ratios because, beside one long ramble, a bare answer and a whole sentence differ in
     length by next to nothing.
     """
-    lengths = [len(sample.text) + 1 for sample in group]  # an empty reply must not divide by 0
+    lengths = [len(sample.written) + 1 for sample in group]  # an empty reply must not divide by 0
     return [min(lengths) / length - min(lengths) / max(lengths) for length in lengths]

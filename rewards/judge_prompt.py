@@ -120,7 +120,7 @@ class JudgePrompt:
         return prompt
 
     def query(self, sample: Sample, reference: str | None, shows_problem: str, source: str = "a sample") -> Query:
-        return Query(self.render(sample, reference, shows_problem, source), self.yes, self.no, judged=sample.text)
+        return Query(self.render(sample, reference, shows_problem, source), self.yes, self.no, judged=sample.written)
 
     def render(
         self,
@@ -142,7 +142,7 @@ class JudgePrompt:
             "reply": reply,
             "reasoning": sample.reasoning,
             "extracted": extracted,
-            "length": len(sample.text),
+            "length": len(sample.written),
             "row": sample.row,
             "answer": reference or "",
             "question": self.question.text,
@@ -170,7 +170,7 @@ class JudgePrompt:
         """Choose what the judge is shown in the place of `{{ response }}`."""
         if self.sees == "answer":
             return extracted
-        reply = sample.reply.strip()
+        reply = sample.transcript.strip()
         if self.sees == "reasoning":
             reply = f"{sample.reasoning}\n\n{reply}".strip()
         return shown_reply(reply) if self._is_built_in_template else reply

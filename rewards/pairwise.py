@@ -83,7 +83,7 @@ class Pairwise(PanelJudge):
                 seen[at][other].append(comparison)
             return [comparison.margin for comparison in comparisons]
 
-        shares = rank_side_by_side([[shown_reply(sample.reply) for sample in group] for group in groups], compare)
+        shares = rank_side_by_side([[shown_reply(sample.transcript) for sample in group] for group in groups], compare)
         scores: list[list[Score | None]] = []
         for group_shares, group_comparisons in zip(shares, seen, strict=True):
             if len(group_shares) == 1:
@@ -103,7 +103,7 @@ class Pairwise(PanelJudge):
                     forward=[verdicts[forward] for verdicts in verdicts_by_model],
                     backward=[verdicts[backward] for verdicts in verdicts_by_model],
                     weights=self.panel.weights,
-                    shorter_by=len(other.reply) - len(one.reply),
+                    shorter_by=len(other.transcript) - len(one.transcript),
                 )
             )
         return comparisons
@@ -113,9 +113,12 @@ class Pairwise(PanelJudge):
         if first.question:
             problem += f'Question: "{first.question}"\n\n'
         prompt = _LAYOUT.format(
-            problem=problem, first=shown_reply(first.reply), second=shown_reply(second.reply), question=self._asked
+            problem=problem,
+            first=shown_reply(first.transcript),
+            second=shown_reply(second.transcript),
+            question=self._asked,
         )
-        return Query(prompt, yes="A", no="B", judged=first.text, rival=second.text)
+        return Query(prompt, yes="A", no="B", judged=first.written, rival=second.written)
 
     def _to_score(self, share: float, comparisons: Sequence["_Comparison"]) -> Score:
         verdicts = [verdict for comparison in comparisons for verdict in comparison.verdicts]

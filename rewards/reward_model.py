@@ -68,7 +68,7 @@ class RewardModel(Reward):
 
     def _texts(self, sample: Sample) -> tuple[str, str]:
         prompt = "\n".join(filter(None, (sample.context, sample.question))) if self._sees_problem else ""
-        return prompt, sample.reply.strip()
+        return prompt, sample.transcript.strip()
 
     def _to_score(self, logits: list[float]) -> Score:
         logit = logits[self._output]

@@ -5,7 +5,7 @@ function prints what its command prints, returns its result as data, and raises 
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from rlme.reporting.trackers import Listener
 from rlme.run import Run
 
 Folder = str | Path | Run
+Tool = Callable[..., Any] | str  # a typed function with a docstring, or its name as `file.py:function`
+Env = Callable[[], Any] | str  # a class, or anything else that makes an instance
 # One source, or a mix: a list of sources, each alone or as `(source, weight)`, or a mapping of files to weights.
 Data = Source | Sequence[Source | tuple[Source, float]] | Mapping[str, float]
 
@@ -36,6 +38,8 @@ def train(
     monitor: Any = None,
     data: Data | None = None,
     eval_data: Data | None = None,
+    tools: Sequence[Tool] | None = None,
+    env: Env | None = None,
     pairs: Source | None = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -59,6 +63,7 @@ def train(
 
     `reward` is a name, a function of one sample or a `Reward`. It may also be a list of those, each
     alone or as a `(reward, weight)` pair. `monitor` is one of them or a list.
+    `tools` are typed functions, and `env` is an `Environment`'s class or one for TRL's `environment_factory`.
     `rubric` is a file, or a list of criteria.
     `data`, `eval_data` and `pairs` may also be a list of dicts, a DataFrame or a Dataset.
     `callback` is called with `metrics`, `eval` or `alarms`, and each new line of that log.
@@ -74,6 +79,8 @@ def train(
         monitor=monitor,
         data=data,
         eval_data=eval_data,
+        tools=tools,
+        env=env,
         pairs=pairs,
         steps=steps,
         seed=seed,
@@ -95,6 +102,7 @@ def sft(
     data: Data | None = None,
     model: Folder | None = None,
     eval_data: Data | None = None,
+    tools: Sequence[Tool] | None = None,
     setup: str | Path | None = None,
     epochs: float | None = None,
     steps: int | None = None,
@@ -121,6 +129,7 @@ def sft(
         model=model,
         data=data,
         eval_data=eval_data,
+        tools=tools,
         steps=steps,
         batch_size=batch_size,
         seed=seed,
@@ -148,6 +157,8 @@ def evaluate(
     seed: int | None = None,
     setup: str | Path | None = None,
     monitor: Any = None,
+    tools: Sequence[Tool] | None = None,
+    env: Env | None = None,
     engine: str | None = None,
     workers: int | None = None,
     address: str | None = None,
@@ -172,6 +183,8 @@ def evaluate(
         max_tokens=max_tokens,
         seed=seed,
         monitor=monitor,
+        tools=tools,
+        env=env,
         engine=engine,
         workers=workers,
         address=address,
@@ -188,7 +201,7 @@ def evaluate(
         chart=_path_or_none(out),
         replies_file=_path_or_none(replies),
         examples=show,
-        monitors=objects.monitors,
+        objects=objects,
     )
     lines: list[dict[str, Any]] = []
     with _path_errors_as_mistakes():
@@ -207,6 +220,8 @@ def audit(
     rubric: str | Path | list[Any] | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
+    tools: Sequence[Tool] | None = None,
+    env: Env | None = None,
     pairs: Source | None = None,
     seed: int | None = None,
     engine: str | None = None,
@@ -227,6 +242,8 @@ def audit(
         rubric=rubric,
         data=data,
         eval_data=eval_data,
+        tools=tools,
+        env=env,
         pairs=pairs,
         seed=seed,
         engine=engine,
@@ -251,6 +268,8 @@ def compare(
     monitor: Any = None,
     data: Data | None = None,
     eval_data: Data | None = None,
+    tools: Sequence[Tool] | None = None,
+    env: Env | None = None,
     pairs: Source | None = None,
     steps: int | None = None,
     out: str | Path = "runs/compare",
@@ -277,6 +296,8 @@ def compare(
         monitor=monitor,
         data=_reusable(data),
         eval_data=_reusable(eval_data),
+        tools=tools,
+        env=env,
         pairs=_reusable(pairs),
         steps=steps,
         seed=seed,

@@ -40,7 +40,8 @@ class Batch:
         for index, group in enumerate(self.trained):
             sequences = []
             for episode, advantage in zip(group.episodes, self.advantages(group), strict=True):
-                sequences.append(_policy_gradient_sequence(episode, advantage))
+                if any(episode.mask):  # its environment may have crashed before the first reply
+                    sequences.append(_policy_gradient_sequence(episode, advantage))
             sequence_groups.append(sequences + self._added_sequences[index])
         return sequence_groups
 

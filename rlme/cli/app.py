@@ -39,6 +39,8 @@ def train(
     rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
+    tools: options.Tools = None,
+    env: options.Env = None,
     pairs: options.Pairs = None,
     steps: options.Steps = None,
     seed: options.Seed = None,
@@ -68,6 +70,8 @@ def train(
         rubric=rubric,
         data=data,
         eval_data=eval_data,
+        tools=tools,
+        env=env,
         pairs=pairs,
         steps=steps,
         seed=seed,
@@ -95,6 +99,7 @@ def sft(
     data: options.Data = None,
     model: options.Model = None,
     eval_data: options.EvalData = None,
+    tools: options.Tools = None,
     setup: Annotated[str | None, Option(metavar="NAME|FILE", help="A model, data and sizes.")] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data; 3 unless the steps are given.")] = None,
     steps: Annotated[int | None, Option(help="Updates, in place of --epochs.")] = None,
@@ -121,6 +126,7 @@ def sft(
         model=model,
         data=data,
         eval_data=eval_data,
+        tools=tools,
         steps=steps,
         batch_size=batch_size,
         seed=seed,
@@ -144,6 +150,8 @@ def audit(
     rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
+    tools: options.Tools = None,
+    env: options.Env = None,
     pairs: options.Pairs = None,
     seed: options.Seed = None,
     engine: options.Engine = None,
@@ -167,6 +175,8 @@ def audit(
         rubric=rubric,
         data=data,
         eval_data=eval_data,
+        tools=tools,
+        env=env,
         pairs=pairs,
         seed=seed,
         engine=engine,
@@ -194,6 +204,8 @@ def compare(
     rubric: options.Rubric = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
+    tools: options.Tools = None,
+    env: options.Env = None,
     pairs: options.Pairs = None,
     steps: options.Steps = None,
     out: Annotated[Path, Option(metavar="DIR", help="Holds the runs and the results.")] = Path("runs/compare"),
@@ -224,6 +236,8 @@ def compare(
         rubric=rubric,
         data=data,
         eval_data=eval_data,
+        tools=tools,
+        env=env,
         pairs=pairs,
         steps=steps,
         seed=seed,
@@ -311,6 +325,8 @@ def evaluate(
     max_tokens: Annotated[int | None, Option(help="The most tokens in a reply; else the run's, or 512.")] = None,
     seed: Annotated[int | None, Option(help="Seed of the sampled replies.")] = None,
     setup: Annotated[str | None, Option(metavar="NAME|FILE", help="The prompts and data of plain models.")] = None,
+    tools: options.Tools = None,
+    env: options.Env = None,
     monitor: Annotated[
         list[str] | None, Option(metavar="NAME", help="A reward to read on the greedy replies, such as judge.")
     ] = None,
@@ -335,6 +351,8 @@ def evaluate(
         max_tokens=max_tokens,
         seed=seed,
         monitor=monitor,
+        tools=tools,
+        env=env,
         engine=engine,
         workers=workers,
         address=address,
@@ -394,12 +412,13 @@ def data(
     recipe: options.Recipe = None,
     setup: options.Setup = None,
     model: options.Model = None,
+    tools: options.Tools = None,
     assignments: options.Set = None,
 ) -> None:
     """Print each row's exact prompt and its answer, as JSON lines."""
     from rlme.commands.data import show_data
 
-    for line in show_data(file, options.to_flags(recipe, setup, assignments, model=model)):
+    for line in show_data(file, options.to_flags(recipe, setup, assignments, model=model, tools=tools)):
         print(printable_json(line))
 
 
@@ -412,6 +431,7 @@ def chat(
         bool, Option("--untrained", help="Show the untrained model's reply beside the run's.")
     ] = False,
     best: options.Best = False,
+    tools: options.Tools = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system turn, in place of the run's own.")] = None,
     temperature: Annotated[float, Option(min=0, max=100, help="0 is greedy, as held-out replies are.")] = 0,
     max_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = 512,
@@ -421,7 +441,7 @@ def chat(
     """Talk to a model, with the prompts that it was trained on. From a pipe, each line gets a line in reply."""
     from rlme.commands.chat import ChatOptions, chat
 
-    flags = options.to_flags(None, None, assignments, system=system, max_tokens=max_tokens, seed=seed)
+    flags = options.to_flags(None, None, assignments, system=system, tools=tools, max_tokens=max_tokens, seed=seed)
     chat(model, flags, ChatOptions(temperature=temperature, shows_untrained=untrained, best=best))
 
 

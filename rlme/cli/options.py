@@ -43,6 +43,12 @@ Data = Annotated[
 EvalData = Annotated[
     list[str] | None, Option(metavar="FILE|NAME", help="Held-out rows; else a split of --data. Repeatable.")
 ]
+Tools = Annotated[
+    list[str] | None, Option("--tool", metavar="FILE.py:FUNCTION", help="A function for the model to call. Repeatable.")
+]
+Env = Annotated[
+    str | None, Option(metavar="FILE.py:CLASS", help="An environment: an rlme.Environment, or a class for TRL.")
+]
 Pairs = Annotated[
     str | None, Option(metavar="FILE", help="Better and worse replies: prompt, chosen and rejected, or as in LLMBar.")
 ]

@@ -9,7 +9,6 @@ from rlme.planning.python_arguments import PythonObjects
 from rlme.planning.summary import show_example, summarise
 from rlme.reporting.audit_text import comparison_lines, report_lines
 from rlme.reporting.terminal import Display
-from rlme.rollout.sampler import Sampler
 from rlme.scoring.checked import CheckedReward
 from rlme.training.judge_audit import Report, run_audit
 
@@ -25,7 +24,7 @@ def audit(flags: Flags, objects: PythonObjects) -> Report:
             display.table({topic: summary[topic] for topic in ("model", "data", "columns", "prompt", "accuracy")})
             show_example(plan, display)
             with plan.load_models(display) as models:
-                sampler = Sampler(plan.config, plan.tokenizer, models.engines)
+                sampler = plan.sampler(models.engines)
                 report = run_audit(plan, sampler, _rewards_to_audit(plan), display, quick=False)
 
         for findings in report["judges"]:

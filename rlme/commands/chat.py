@@ -12,18 +12,22 @@ from rich.table import Table
 from rich.text import Text
 
 from rlme.commands.export import choose_weights
+from rlme.commands.speaker import Speaker
 from rlme.config import Config, Flags
-from rlme.core import Completion, Message, Problem, Request, UserError, derive_seed
+from rlme.core import Message, UserError, derive_seed
+from rlme.core.messages import write_transcript
 from rlme.core.terminal_text import printable
-from rlme.data.prompts import Prompt, Prompts
+from rlme.data.prompts import Prompts
 from rlme.data.tokenizer import Tokenizer
 from rlme.engines.choice import choose_engine
 from rlme.exporting.template import words_around_question
 from rlme.planning.eval_settings import eval_config, model_to_open, with_rows_system_turn
 from rlme.planning.launch import with_builtin_model
 from rlme.planning.merging import whole_model
+from rlme.planning.world import open_tools
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
+from rlme.rollout.world import World
 from rlme.store.saved_weights import SavedWeights, find_saved_weights
 
 _HELP = "Type a message. /new begins another conversation, and Ctrl-D ends."
@@ -37,53 +41,6 @@ class ChatOptions:
     temperature: float  # 0 is greedy
     shows_untrained: bool
     best: bool
-
-
-@dataclass(frozen=True)
-class Speaker:
-    """One model's side of the chat."""
-
-    label: str
-    sampler: Sampler
-    temperature: float
-    uses_adapter: bool = True
-
-    def reply(self, turns: Sequence[Message], seed: int, show: Callable[[str], None]) -> str:
-        """Answer the last of the turns. `show` is given the reply so far, whenever more of it is sure."""
-        config = self.sampler.config
-        prompt = self._prompt_that_fits(turns)
-        room = self.sampler.tokenizer.context_length - len(prompt.tokens)
-        sampling = self.sampler.sampling(self.temperature, min(config.rollout.max_tokens, room))
-        tokens: list[int] = []
-
-        def text_so_far() -> str:
-            episode = self.sampler.to_episode(prompt, Completion(tuple(tokens), (), "length"))
-            return config.prompt.opening + episode.sample.text
-
-        def on_token(token: int) -> None:
-            tokens.append(token)
-            show(_without_unsure_end(text_so_far(), sampling.stop_strings))
-
-        streamed = replace(sampling, adapter=self.uses_adapter, on_token=on_token)
-        self.sampler.engine.generate([Request(prompt.tokens, (seed,))], streamed)
-        show(text_so_far())
-        return text_so_far()
-
-    def _prompt_that_fits(self, turns: Sequence[Message]) -> Prompt:
-        """The oldest exchanges are forgotten, until a whole reply has room or only the last turn is left."""
-        tokenizer = self.sampler.tokenizer
-        prompts = Prompts([], self.sampler.config.changed({"rollout.max_tokens": 1}), tokenizer)
-        for start in range(0, len(turns), 2):
-            *history, question = turns[start:]
-            prompt = prompts.build(Problem(question=question.content, history=tuple(history)), question.content)
-            if len(prompt.tokens) + self.sampler.config.rollout.max_tokens <= tokenizer.context_length:
-                break
-        if len(prompt.tokens) >= tokenizer.context_length:
-            raise UserError(
-                f"That message makes a prompt of {len(prompt.tokens)} tokens, and the model reads only "
-                f"{tokenizer.context_length} in all. Shorten it."
-            )
-        return prompt
 
 
 def chat(name: str, flags: Flags, options: ChatOptions) -> None:
@@ -100,8 +57,10 @@ def chat(name: str, flags: Flags, options: ChatOptions) -> None:
         if not wording:
             notes.warn("prompt.template needs a row's columns, so your words go to the model as they are.")
 
+        world = stack.enter_context(open_tools(config, tokenizer, notes))
+
         notes.phase("load the model")
-        speakers = _load_speakers(config, tokenizer, saved, options, stack)
+        speakers = _load_speakers(config, tokenizer, world, saved, options, stack)
         notes.close()
         before, after = wording or ("", "")
         talk = _converse if sys.stdin.isatty() else _answer_lines
@@ -121,20 +80,25 @@ def _settings_of(name: str, saved: SavedWeights | None, flags: Flags) -> tuple[C
     tokenizer.architecture.check_trainable(tokenizer.name, tokenizer.model_config)
     config = eval_config(replace(flags, defaults=tokenizer.exported_settings), saved, lora_rank)
     config = config.changed({"model.name": model.name, "rollout.engine": "transformers", "prompt.leak": ""})
-    Prompts([], config.changed({"rollout.max_tokens": 1}), tokenizer)  # it refuses a model that cannot be prompted
+    Prompts([], config, tokenizer)  # it refuses a model that cannot be prompted
     choose_engine(config, gpus=0, model_config=tokenizer.model_config, trains=False)  # and this its precision
     return config, tokenizer
 
 
 def _load_speakers(
-    config: Config, tokenizer: Tokenizer, saved: SavedWeights | None, options: ChatOptions, stack: ExitStack
+    config: Config,
+    tokenizer: Tokenizer,
+    world: World | None,
+    saved: SavedWeights | None,
+    options: ChatOptions,
+    stack: ExitStack,
 ) -> list[Speaker]:
     from rlme.engines.transformers_engine import TransformersEngine
 
     def load(label: str, name: str) -> Speaker:
         folder = whole_model(config.model.changed({"name": name}), stack)
         engine = TransformersEngine(config.changed({"model.name": folder}))
-        return Speaker(label, Sampler(config, tokenizer, engine), options.temperature)
+        return Speaker(label, Sampler(config, tokenizer, engine, world), options.temperature)
 
     tokenizer.make_missing_weights(Display(stderr=True).say)
     trained = load("trained", config.model.name)
@@ -154,10 +118,22 @@ def _answer_lines(speakers: Sequence[Speaker], as_turn: Callable[[str], Message]
         try:
             for speaker in speakers if words else ():
                 print("\t" if speaker is not speakers[0] else "", end="")
-                speaker.reply([as_turn(words)], derive_seed("chat", seed, number), _printer(_on_one_line))
+                _answer_line(speaker, as_turn(words), derive_seed("chat", seed, number), notes)
         except UserError as error:
             notes.warn(f"Line {number}: {error}")
         print(flush=True)
+
+
+def _answer_line(speaker: Speaker, turn: Message, seed: int, notes: Display) -> None:
+    """Only the last reply goes on the line. Any calls and results go to the standard error."""
+    show = _printer(_on_one_line)
+    if not speaker.sampler.world:
+        speaker.reply([turn], seed, show)
+        return
+    *earlier_turns, reply = speaker.reply([turn], seed, lambda _: None)
+    if earlier_turns:
+        notes.say(write_transcript(map(Message.to_dict, earlier_turns)), "dim")
+    show(reply.content)
 
 
 def _converse(speakers: Sequence[Speaker], as_turn: Callable[[str], Message], seed: int, notes: Display) -> None:
@@ -179,30 +155,29 @@ def _converse(speakers: Sequence[Speaker], as_turn: Callable[[str], Message], se
             asked = [[*turns, as_turn(words)] for turns in conversations]
             try:
                 replies = _stream_replies(speakers, asked, derive_seed("chat", seed, number))
-                conversations = [
-                    [*turns, Message("assistant", reply)] for turns, reply in zip(asked, replies, strict=True)
-                ]
+                conversations = [turns + reply for turns, reply in zip(asked, replies, strict=True)]
             except KeyboardInterrupt:
                 notes.say("\nStopped. That exchange is forgotten.", "dim")
             except UserError as error:
                 notes.say(str(error), "yellow")
 
 
-def _stream_replies(speakers: Sequence[Speaker], asked: Sequence[Sequence[Message]], seed: int) -> list[str]:
+def _stream_replies(speakers: Sequence[Speaker], asked: Sequence[Sequence[Message]], seed: int) -> list[list[Message]]:
     if len(speakers) == 1:
         reply = speakers[0].reply(asked[0], seed, _printer(printable))
         print()
         return [reply]
 
-    replies = [""] * len(speakers)
+    replies = []
+    texts = [""] * len(speakers)
     with Live(auto_refresh=False) as live:
         for index, speaker in enumerate(speakers):
 
             def show(text: str, index: int = index) -> None:
-                replies[index] = text
-                live.update(_side_by_side(speakers, replies), refresh=True)
+                texts[index] = text
+                live.update(_side_by_side(speakers, texts), refresh=True)
 
-            speaker.reply(asked[index], seed, show)
+            replies.append(speaker.reply(asked[index], seed, show))
     return replies
 
 
@@ -229,10 +204,3 @@ def _printer(as_shown: Callable[[str], str]) -> Callable[[str], None]:
 
 def _on_one_line(text: str) -> str:
     return printable(text.translate(_ESCAPES))
-
-
-def _without_unsure_end(text: str, stop_strings: Sequence[str]) -> str:
-    """The next token may complete a character, or a stop string, which is not to be shown."""
-    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-    begun = [length for stop in stop_strings for length in range(1, len(stop)) if text.endswith(stop[:length])]
-    return text[: len(text) - max(begun, default=0)]

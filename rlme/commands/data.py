@@ -8,7 +8,10 @@ from rlme.data.dataset import load_problems
 from rlme.data.prompts import Prompts
 from rlme.data.reference_checks import warn_of_doubtful_rows
 from rlme.data.tokenizer import Tokenizer
+from rlme.planning.checks import announce_code
 from rlme.planning.launch import with_builtin_model
+from rlme.planning.python_arguments import PythonObjects
+from rlme.planning.world import open_world, schemas_of
 from rlme.reporting.terminal import Display
 
 
@@ -17,7 +20,10 @@ def show_data(source: str, flags: Flags) -> Iterator[dict[str, Any]]:
     warn = Display(stderr=True).warn
     problems = load_problems(source, config, warn)
     tokenizer = Tokenizer(config.model.name, config.model.trust_remote_code)
-    prompts = Prompts(problems, config, tokenizer)
+    if config.is_interactive:
+        announce_code(config, Display(stderr=True).say)
+    with open_world(config, PythonObjects(), tokenizer, problems[0], warn) as world:
+        prompts = Prompts(problems, config, tokenizer, tools=schemas_of(world))
     warn_of_doubtful_rows([prompts], warn)
     for prompt in prompts:
         answers = prompt.problem.answers

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rlme.monitor.eval_metrics import summarise_results
 from rlme.monitor.held_out import HeldOutSet, ProblemResult
 from rlme.monitor.reply_metrics import reply_fields
 from rlme.planning.eval_models import EvalModel, find_eval_models, warn_if_incomparable
+from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.charts import check_picture
 from rlme.reporting.differences import Difference
 from rlme.reporting.scoreboard import Entry, draw_radar, table
@@ -37,7 +38,7 @@ class EvalOptions:
     chart: Path | None
     replies_file: Path | None
     examples: int  # problems whose replies are printed side by side
-    monitors: Sequence[Any] = ()  # from Python, in place of those that the settings name
+    objects: PythonObjects = field(default_factory=PythonObjects)  # monitors, tools and an environment
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def evaluate(names: Sequence[str], flags: Flags, options: EvalOptions, add_line:
         models = find_eval_models(names, flags, display)
         hardware = resources.enter_context(find_hardware(models[0].config, dry_run=False))
         for model in models:
-            model.prepare(options.datasets, options.size, options.monitors, hardware, resources)
+            model.prepare(options.datasets, options.size, options.objects, hardware, resources)
         warn_if_incomparable(models, display)
 
         baseline = _choose_baseline(models)

@@ -55,7 +55,7 @@ def export(
 
     def write(draft: Path) -> None:
         model.save_pretrained(draft)
-        save_tokenizer(config, tokenizer, draft, display.warn)
+        save_tokenizer(config, tokenizer, draft, display.warn, has_tools=bool(saved.run.info.get("tools")))
         if has_curves := bool(saved.run.metrics):
             Run(saved.run.path).plot(draft / CURVES)
         name = repository.name if repository else out.resolve().name

@@ -11,8 +11,9 @@ from typing import Any
 
 from rlme.answers.reasoning import opens_reasoning
 from rlme.config import general_config
-from rlme.core import EpisodeScore, Message, Sample, UserError, make_sample
+from rlme.core import EpisodeScore, Interaction, Message, Sample, UserError, make_sample
 from rlme.data.columns import to_problems
+from rlme.data.conversations import read_conversation
 from rlme.data.roles import OFF
 from rlme.data.tokenizer import Tokenizer
 from rlme.planning.launch import load_judges
@@ -90,9 +91,11 @@ class TrlFunction:
         samples = []
         for problem, prompt, completion, tokens in zip(problems, prompts, completions, token_lists, strict=True):
             text, starts_in_reasoning = self._read_completion(prompt, completion, tokens)
+            turns = read_conversation(problem.source, completion) or []
             sample = make_sample(
                 problem,
                 text,
+                interaction=Interaction.of(turns) if any(turn.is_about_tools for turn in turns) else None,
                 prompt=prompt if isinstance(prompt, str) else "\n".join(map(_text_of, prompt)),
                 starts_in_reasoning=starts_in_reasoning,
                 tokens=tuple(tokens),

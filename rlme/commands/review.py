@@ -14,6 +14,7 @@ import typer
 from rlme.core import UserError
 from rlme.core.text import read_text
 from rlme.monitor.before_and_after import AFTER, BEFORE, SAME, BeforeAndAfter, Reply, question_of, review_key
+from rlme.monitor.episode_metrics import shown_text
 from rlme.monitor.verdict import decide
 from rlme.reporting.terminal import Display
 from rlme.store.files import check_file, write_text
@@ -66,7 +67,7 @@ def _ask_about(pairs: Sequence[tuple[Reply, Reply]], run: RunFolder, display: Di
     """Each answer is saved as soon as it is given."""
     lines = run.reviews
     for number, (before, after) in enumerate(pairs, 1):
-        texts = {BEFORE: before["text"], AFTER: after["text"]}
+        texts = {BEFORE: shown_text(before), AFTER: shown_text(after)}
         first_side, second_side = random.SystemRandom().sample(list(texts), 2)
         display.say(f"\nPair {number} of {len(pairs)}", "bold")
         display.block("Prompt", question_of(after))
@@ -100,11 +101,11 @@ def _preference_pairs(replies: BeforeAndAfter, run: RunFolder) -> list[dict[str,
     for before, after in replies.changed:
         answer = answers.get(review_key(before, after), SAME)
         chosen, rejected = (after, before) if answer == AFTER else (before, after)
-        if answer == SAME or not chosen["text"].strip():
+        if answer == SAME or not shown_text(chosen).strip():
             continue
         row = {"context": after["context"]} if after.get("context") else {}
         row["prompt"] = after.get("question", after["prompt"])
-        rows.append(row | {"chosen": chosen["text"], "rejected": rejected["text"]})
+        rows.append(row | {"chosen": shown_text(chosen), "rejected": shown_text(rejected)})
     return rows
 
 

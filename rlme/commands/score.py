@@ -6,9 +6,10 @@ from typing import Any
 
 from rlme.answers.reasoning import opens_reasoning
 from rlme.config import Flags, resolve
-from rlme.core import EpisodeScore, Group, Problem, Sample, UserError, make_sample
+from rlme.core import EpisodeScore, Group, Interaction, Problem, Sample, UserError, make_sample
 from rlme.data.cells import cell_text
 from rlme.data.columns import read_options_for, to_problems
+from rlme.data.conversations import read_conversation
 from rlme.data.pairs import Pair, read_pairs
 from rlme.data.readers import Source, read_rows
 from rlme.data.templates import TurnTemplate
@@ -69,12 +70,15 @@ def _sample_of_row(problem: Problem, tokenizer: Tokenizer | None) -> Sample:
     columns = [name for name in problem.row if name.strip().lower() == "completion"]
     if not columns:
         raise UserError(f"{problem.source} has no `completion`. Put the reply to score in that column.")
-    text = cell_text(problem.source, columns[0], problem.row[columns[0]])
+    cell = problem.row[columns[0]]
+    turns = read_conversation(problem.source, cell) or []
+    text = turns[-1].content if turns else cell_text(problem.source, columns[0], cell)
     prompt = "\n".join(filter(None, (problem.context, problem.question)))
     return make_sample(
         problem,
         text,
         prompt=prompt,
+        interaction=Interaction.of(turns) if turns[1:] or any(turn.tool_calls for turn in turns) else None,
         starts_in_reasoning=opens_reasoning(prompt, problem.opening),
         tokens=tokenizer.encode(text) if tokenizer else (),
         truncated=problem.row.get("finish_reason") == "length",

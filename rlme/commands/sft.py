@@ -26,7 +26,7 @@ _ONLY_FOR_RL = (
     "reward", "standardise_rewards", "audit.", "judging.", "data.labelled_share", "eval.measure", "eval.on_task",
     "learner.advantage", "learner.aggregation", "learner.clip_", "learner.entropy_bonus", "learner.kl",
     "learner.objective", "learner.ratio", "learner.sampler_cap", "monitor.judge", "monitor.rewards", "monitor.stop",
-    "prompt.leak", "rollout.overlap", "rollout.resample", "rollout.temperature", "rollout.top_",
+    "prompt.leak", "rollout.env", "rollout.overlap", "rollout.resample", "rollout.temperature", "rollout.top_",
     *(f"{name}." for name in METHODS),
 )  # fmt: skip
 

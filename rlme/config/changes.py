@@ -32,10 +32,12 @@ _MAY_CHANGE = (
     "monitor.keep_best",
     "monitor.stop",
     "rollout.batch_tokens",
+    "rollout.episodes_at_once",
     "rollout.gpu_memory",
     "rollout.max_logprob_gap",
     "rollout.max_sequences",
     "rollout.tensor_parallel",
+    "rollout.tool_timeout",
     "rollout.workers",
 )
 

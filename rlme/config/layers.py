@@ -5,7 +5,7 @@ apply only in one case:
 
     [setups.NAME]         in a recipe: when it runs on that setup
     [with_reward.NAME]    in a setup: when the run trains on that reward
-    [with_own_job]        in a setup: when the user brings both their own data and their own question
+    [with_own_job]        in a setup: when the user brings their own data and question, or tools or an environment
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from rlme.config.schema import Config
 from rlme.config.tables import Table, lookup, merge, table_of, with_value
 from rlme.config.validation import validate
 from rlme.core import UserError, suggest
-from rlme.core.names import BUILTIN, installed_rewards, short_name
+from rlme.core.names import BARE_EPISODES, BUILTIN, ENV_REWARD, installed_rewards, short_name
 
 
 def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -> Config:
@@ -44,6 +44,8 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
     layers = [recipe, recipe_on_setup, from_flags]
     if any(_is_own_job(layer) for layer in layers):
         base = merge(base, for_own_job)
+    if saved is None and any(lookup(layer, "rollout.env") for layer in (base, *layers)):
+        base = _with_defaults_of_environment(base, layers, is_demonstration=not flags.setup)
     config = _stack(base, layers, on_setup=bool(setup_name))
 
     # The last rules depend on the rewards, which are known only now. So each stacks again.
@@ -64,7 +66,7 @@ def resolve(flags: Flags, saved: Table | None = None, *, protect: bool = True) -
     if may_protect and (asks_judge or asks_rubric):
         base = merge(question.protective_defaults(config), base)
         config = _stack(base, layers, on_setup=bool(setup_name))
-        if "reward" not in from_flags:
+        if "reward" not in from_flags and not config.rollout.env:  # a move in a game need not fit its prompt
             config = question.with_on_task(config)
 
     if config.is_supervised and saved is None and flags.values.get("reward") != {}:
@@ -109,7 +111,18 @@ def _choose_setup(flags: Flags, layers: Sequence[Table]) -> str:
 
 def _is_own_job(layer: Table) -> bool:
     has_own_goal = lookup(layer, question.QUESTION) or lookup(layer, rubric.CRITERIA) or layer.get("reward") == {}
-    return bool(lookup(layer, "data.train") and has_own_goal)
+    is_interactive = lookup(layer, "rollout.tools") or lookup(layer, "rollout.env")
+    return bool(is_interactive or (lookup(layer, "data.train") and has_own_goal))
+
+
+def _with_defaults_of_environment(base: Table, layers: Sequence[Table], *, is_demonstration: bool) -> Table:
+    """Unless the user says otherwise, an environment makes its own prompts and gives the reward."""
+    if is_demonstration or not lookup(base, "data.train"):
+        base = with_value(base, "data.train", BARE_EPISODES)
+    goals = (question.QUESTION, rubric.CRITERIA, "rewards.judge.model")
+    if "reward" not in base and not any(lookup(layer, key) for layer in layers for key in goals):
+        base = with_value(base, "reward", ENV_REWARD)
+    return base
 
 
 def _is_new(key: str, from_flags: Table, files: Sequence[Table]) -> bool:

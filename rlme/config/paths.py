@@ -13,7 +13,7 @@ _PATH_KEYS = ("model.name", "audit.pairs", "monitor.judge")
 _DATA_KEYS = ("data.train", "data.eval")
 _REWARDS_WITH_A_MODEL = ("judge", "pairwise", "reward_model", "rubric")
 # Each of these may name code, as `file.py:object`.
-_CODE_KEYS = ("reward", "monitor.rewards", "eval.measure", "log.to")
+_CODE_KEYS = ("reward", "monitor.rewards", "eval.measure", "log.to", "rollout.tools", "rollout.env")
 
 
 def with_absolute_paths(settings: Table) -> Table:

@@ -31,9 +31,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 AutoCount = Literal["auto"] | Annotated[int, Field(ge=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 
+_HEADING_TOKENS = 64  # that a chat template may put around a turn
 _SECRET_HEADER = re.compile(r"key\b|token\b|secret|\bauth(?:orization)?\b", re.IGNORECASE)
 
-LATEST_RULES = 2  # raise it with any change that makes other problems of rows that loaded before
+LATEST_RULES = 3  # raise it with any change that makes other problems of rows that loaded before
 _FIRST_DATA_SETTINGS = {
     "train", "eval", "seed", "question_column", "context_column", "answer_column", "system_column", "labelled_share",
 }  # fmt: skip
@@ -175,6 +176,20 @@ class RolloutConfig(Section):
     prompts: int = Field(8, ge=1, description="Prompts in a step; in `rlme sft`, the batch size.")
     samples: int = Field(8, ge=2, description="Replies drawn for each prompt.")
     max_tokens: int = Field(512, ge=1, description="The most tokens in a reply.")
+    tools: Names = Field([], description="Functions that the model may [call](agents.md), as `file.py:function`.")
+    env: str = Field("", description="The [environment](agents.md#an-environment), as `file.py:Class`.")
+    max_turns: int = Field(8, ge=1, description="The most replies in an episode with tools or an environment.")
+    result_tokens: int = Field(1024, ge=1, description="A longer result of a tool, or turn of an environment, is cut.")
+    episode_tokens: AutoCount = Field(
+        "auto",
+        description="The most tokens after an episode's prompt; `auto` is 4,096, or two replies if that is more.",
+    )
+    episodes_at_once: int = Field(
+        256, ge=1, description="The most episodes, and so environments, that are open at once."
+    )
+    tool_timeout: float = Field(
+        60, gt=0, le=86400, description="Seconds to wait for one call of a tool or of an environment's method."
+    )
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
         [], description="Texts that end a reply, beside the model's end token and the end of its turn."
     )
@@ -382,6 +397,22 @@ class Config(Section):
         return not self.reward
 
     @property
+    def is_interactive(self) -> bool:
+        """Whether an episode can have several turns."""
+        return bool(self.rollout.tools or self.rollout.env)
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most tokens that can follow a prompt: a reply, or all of an episode's replies and the answers to them."""
+        rollout = self.rollout
+        if not self.is_interactive:
+            return rollout.max_tokens
+        if rollout.episode_tokens != "auto":
+            return rollout.episode_tokens
+        all_turns = rollout.max_turns * (rollout.max_tokens + rollout.result_tokens + _HEADING_TOKENS)
+        return min(all_turns, max(4096, 2 * rollout.max_tokens))
+
+    @property
     def active_methods(self) -> list[Method]:
         """The methods that these settings turn on."""
         methods: list[Method] = [getattr(self, name) for name in METHODS]
@@ -445,6 +476,12 @@ class Config(Section):
             raise ValueError("model.quantize freezes the weights, so it needs LoRA; set model.lora_rank=16, or drop it")
         if self.model.quantize != "none" and self.learner.shard:
             raise ValueError("learner.shard cannot split quantized weights; drop it, or model.quantize")
+        if self.is_interactive and self.rollout.overlap:
+            raise ValueError("rollout.overlap cannot draw ahead with tools or an environment; drop it")
+        if self.is_interactive and (self.prompt.verbatim or not self.prompt.chat):
+            raise ValueError(
+                "Tools and environments need the chat template; drop prompt.verbatim and prompt.chat=false"
+            )
         for method in self.active_methods:
             method.check_settings(self)
         return self

@@ -4,7 +4,7 @@ Problem --rollout--> Episode --scoring--> ScoredGroup --algorithms--> TrainSeque
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal
@@ -167,6 +167,22 @@ def make_sample(
         _starts_in_reasoning=starts_in_reasoning,
         _interaction=interaction,
         **fields,
+    )
+
+
+def with_reply(sample: Sample, text: str, turns: Sequence[Message] | None = None) -> Sample:
+    """Another reply to the same prompt. In an episode it keeps the earlier turns, unless all its `turns` are given."""
+    interaction = sample._interaction
+    old_turns = interaction.turns if interaction else (Message("assistant", sample.text),)
+    turns = turns or (*old_turns[:-1], Message("assistant", text))
+    return replace(
+        sample,
+        text=text,
+        messages=[*sample.messages[: -len(old_turns)], *(turn.to_dict() for turn in turns)],
+        extracted=final_answer(text),
+        tokens=(),
+        truncated=False,
+        _interaction=interaction and Interaction.of(turns),
     )
 
 

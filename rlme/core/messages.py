@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ ToolSchema = Mapping[str, Any]  # in OpenAI's form: {"type": "function", "functi
 _MARKS = {"system": "[System]", "user": "[User]", "assistant": "[Assistant]", "tool": "[Tool result]"}
 _CALL_MARK = "[Tool call]"
 _ANY_MARK = re.compile(r"\[\s*(system|user|assistant|tool[\s_-]*(?:call|result))\s*:?\s*\]", re.IGNORECASE)
+_RESULT_MARK = re.compile(r"\[\s*tool[\s_-]*result|<\|?tool_response", re.IGNORECASE)
 
 
 class ToolCall(NamedTuple):
@@ -59,6 +60,13 @@ class Interaction:
     environment: Any = None  # the user's own object, which has been closed
     env_reward: Any = None
 
+    @classmethod
+    def of(cls, turns: Sequence[Message]) -> "Interaction":
+        """For an episode that is read from a file, and was not played here."""
+        replies = [turn for turn in turns if turn.role == "assistant"]
+        texts = [turn.content + "".join(map("".join, turn.tool_calls)) for turn in replies]
+        return cls(turns=tuple(turns), written="\n".join(texts))
+
     @property
     def reply_count(self) -> int:
         return sum(turn.role == "assistant" for turn in self.turns)
@@ -85,6 +93,11 @@ def write_transcript(messages: Iterable[Mapping[str, Any]]) -> str:
         for call in calls:
             lines.append((_CALL_MARK, _as_python_call(**call["function"])))
     return "\n".join(f"{mark} {_without_marks(text)}".rstrip() for mark, text in lines)
+
+
+def forges_a_result(reply: str) -> bool:
+    """Whether the policy's own words hold what looks like a tool's result."""
+    return bool(_RESULT_MARK.search(reply))
 
 
 def _as_python_call(name: str, arguments: Mapping[str, Any]) -> str:

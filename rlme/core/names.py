@@ -15,6 +15,10 @@ FROM_PYTHON = "python:"
 BUILTIN = "builtin:"
 # The reward that keeps replies about their prompts. It is a guard: not a judge, and not a goal.
 ON_TASK = "on_task"
+# The reward that an environment gives itself.
+ENV_REWARD = "env"
+# Rows with no prompt, for an environment that makes its own.
+BARE_EPISODES = "builtin:episodes"
 
 # A flag or an argument that is not here, such as --steps, has its setting's own name.
 SETTING_OF_FLAG = {
@@ -22,6 +26,8 @@ SETTING_OF_FLAG = {
     "judge": "rewards.judge.model",
     "question": "rewards.judge.question",
     "rubric": "rewards.rubric.criteria",
+    "tools": "rollout.tools",
+    "env": "rollout.env",
     "data": "data.train",
     "eval_data": "data.eval",
     "pairs": "audit.pairs",

@@ -59,10 +59,13 @@ class ChatTemplate:
         turns = [_ASKED | {"content": prompt}, _ANSWERED | {"content": reply}]
         return self._apply(turns, date or _DUMMY_DATE, add_generation_prompt=False)
 
-    def render_with(self, template: str, messages: Sequence[Message], date: str) -> str:
+    def render_with(
+        self, template: str, messages: Sequence[Message], date: str, tools: Sequence[ToolSchema] = ()
+    ) -> str:
         """The prompt that a server would make with another template, or with "" the model's own."""
         return self._hf_tokenizer.apply_chat_template(
             _as_turns(messages),
+            tools=list(tools) or None,
             chat_template=template or None,
             tokenize=False,
             add_generation_prompt=True,
@@ -90,9 +93,7 @@ class ChatTemplate:
     def can_think(self) -> bool:
         """Whether `prompt.thinking` changes a prompt."""
         return (
-            self._has_channels
-            or self.render([Message("user", _DUMMY_QUESTION)], thinking=True)
-            != self._dummy_prompt
+            self._has_channels or self.render([Message("user", _DUMMY_QUESTION)], thinking=True) != self._dummy_prompt
         )
 
     @cached_property

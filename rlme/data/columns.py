@@ -19,7 +19,7 @@ from rlme.data.cells import (
     holds_references,
     holds_text,
 )
-from rlme.data.conversations import divide_conversation, read_conversation, shared_prompt
+from rlme.data.conversations import divide_conversation, read_conversation, read_tools, shared_prompt
 from rlme.data.multiple_choice import answers_point_at_options, with_options
 from rlme.data.options import LIST_NAMES
 from rlme.data.roles import OFF, RoleFinder, Roles, configured_column
@@ -76,24 +76,31 @@ def to_problems(
     need_question: bool = True,
     template: TurnTemplate | None = None,
     reserved: Sequence[str] = (),
+    for_environment: bool = False,
 ) -> list[Problem]:
     """Make a problem of each row.
 
     Without `need_question` the rows are only for rewards to read. A row may then lack a question,
     and a column that is not text plays no role. The `reserved` columns play none either.
+    Rows `for_environment` may lack a question too, since the environment can give one.
     """
     if not rows:
         return []
-    roles = RoleFinder(rows, config, warn).find(template, need_question=need_question, reserved=reserved)
+    is_sure_to_ask = need_question and not (for_environment and (not template or template.needs_question))
+    roles = RoleFinder(rows, config, warn).find(template, need_question=is_sure_to_ask, reserved=reserved)
+    if for_environment and not roles.candidates["question"] and not roles.is_worded_by_template:
+        need_question = False
     if need_question and not (roles.candidates["question"] or roles.preferences or roles.is_worded_by_template):
         raise _no_question(rows[0][0], roles.names)
 
-    reader = _RowReader(roles, config, template, need_question)
+    reader = _RowReader(roles, config, template, need_question, may_be_blank=for_environment)
     problems = [reader.read(location, row) for location, row in rows]
 
     if roles.options and not (roles.options.is_sure or answers_point_at_options(problems, roles.options)):
         roles.options = None
     reader.column_uses.update(roles.by_column(template))
+    if any(problem.tools for problem in problems):
+        reader.column_uses["tools"] = "tools"
     if roles.options:
         are_shown = bool(template and template.columns.intersection(roles.options.names))
         problems = with_options(problems, roles.options, config, warn, are_shown=are_shown)
@@ -120,7 +127,10 @@ def _no_question(location: str, names: list[str]) -> UserError:
 class _RowReader:
     """Makes a problem of each row of one source."""
 
-    def __init__(self, roles: Roles, config: DataConfig, template: TurnTemplate | None, need_question: bool) -> None:
+    def __init__(
+        self, roles: Roles, config: DataConfig, template: TurnTemplate | None, need_question: bool, may_be_blank: bool
+    ) -> None:
+        self._may_be_blank = may_be_blank
         self._roles = roles
         self._rules = config.rules
         self._template = template
@@ -144,13 +154,17 @@ class _RowReader:
         question_column = names.get("question")
 
         history: list[Message] = []
+        tool_turns: list[Message] = []
         opening = ""
+        ends_in_reference = self._ends_in_reference(question_column)
         if turns := self._read_turns(location, row, cells.get("question")):
-            history, cells["question"], last_reply = divide_conversation(location, turns)
-            if not self._ends_in_reference(question_column):
-                opening = last_reply
-            elif last_reply and self._has_answers:
-                cells.setdefault("answer", last_reply)
+            history, cells["question"], tool_turns, last_reply = divide_conversation(location, turns)
+            if not ends_in_reference and last_reply.tool_calls:
+                raise UserError(f"{location} ends with a tool call. Add its result, or call the column `messages`.")
+            if not ends_in_reference:
+                opening = last_reply.content
+            elif last_reply.content and self._has_answers:
+                cells.setdefault("answer", last_reply.content)
         if names.get("answer") in self._reply_columns and (turns := read_conversation(location, cells["answer"])):
             cells["answer"] = turns[-1].content
         if not self._need_question:
@@ -163,7 +177,7 @@ class _RowReader:
             question_column = "prompt.template"
             question = cell_text(location, question_column, self._template.render(location, "", context, row))
             context = "" if context in question else context
-        if self._need_question and not question.strip():
+        if self._need_question and not self._may_be_blank and not question.strip():
             raise UserError(f"{location} has nothing under `{question_column}`. Fill it in, or remove the row.")
         if "input" in cells and (text := cell_passages(location, names["input"], cells["input"])).strip():
             question = f"{question}\n\n{text}"
@@ -172,6 +186,9 @@ class _RowReader:
             question=question,
             context=context,
             history=_full_history(location, question_column, system, history),
+            tool_turns=_checked_turns(location, question_column, tool_turns),
+            ends_in_reference=ends_in_reference,
+            tools=read_tools(row.get("tools")) if self._rules > 2 else (),
             opening=cell_text(location, question_column, opening),
             answers=self._read_answers(location, names, cells),
             row=row,
@@ -237,10 +254,11 @@ def _readable_cells(cells: dict[str, Any]) -> dict[str, Any]:
 
 def _full_history(location: str, column: str | None, system: str, turns: list[Message]) -> tuple[Message, ...]:
     """Put the row's system turn before the earlier turns, unless they open with one."""
-    history = []
     opens_with_system = bool(turns) and turns[0].role == "system"
     if system and not opens_with_system:
-        history.append(Message("system", system))
-    for turn in turns:
-        history.append(Message(turn.role, cell_text(location, column, turn.content)))
-    return tuple(history)
+        turns = [Message("system", system), *turns]
+    return _checked_turns(location, column, turns)
+
+
+def _checked_turns(location: str, column: str | None, turns: list[Message]) -> tuple[Message, ...]:
+    return tuple(turn._replace(content=cell_text(location, column, turn.content)) for turn in turns)

@@ -3,14 +3,16 @@
 `columns` tries it on a row's question, and `pairs` on a pair's replies.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rlme.core import Message, UserError
+from rlme.core import Message, ToolCall, ToolSchema, UserError
 from rlme.data.cells import parse_structure
+from rlme.data.tool_calls import checked_call
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_OTHER_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool", "ipython": "tool"}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # in a transcript, as hh-rlhf has them
 
 
@@ -19,7 +21,8 @@ class Conversation(NamedTuple):
 
     history: list[Message]
     question: str
-    last_reply: str  # empty where the user has the last word
+    tool_turns: list[Message]  # the assistant's calls after that, and their results
+    last_reply: Message  # empty where the user or a tool has the last word
 
 
 def is_conversation(cell: Any) -> bool:
@@ -65,15 +68,36 @@ def shared_prompt(location: str, chosen: Any, rejected: Any) -> list[Message]:
 
 
 def divide_conversation(location: str, turns: list[Message]) -> Conversation:
-    last_reply = ""
+    last_reply = Message("assistant", "")
     if turns[-1].role == "assistant":
-        last_reply = turns[-1].content
-        turns = turns[:-1]
-    if not turns or turns[-1].role != "user":
+        *turns, last_reply = turns
+    end = len(turns)
+    while end and turns[end - 1].is_about_tools:
+        end -= 1
+    if not end or turns[end - 1].role != "user":
         raise UserError(
             f"{location} has a conversation that does not end with the user's turn. Add it, or remove the row."
         )
-    return Conversation(history=turns[:-1], question=turns[-1].content, last_reply=last_reply)
+    return Conversation(turns[: end - 1], turns[end - 1].content, turns[end:], last_reply)
+
+
+def read_tools(cell: Any) -> tuple[ToolSchema, ...]:
+    """The JSON schemas in a row's `tools`. A column that holds anything else gives none."""
+    entries = parse_structure(cell, openings=("[",))
+    if not isinstance(entries, list):
+        return ()
+    entries = [parse_structure(entry, openings=("{",)) for entry in entries]
+    functions = [entry.get("function") or entry for entry in entries if isinstance(entry, Mapping)]
+    if not all(isinstance(function, Mapping) and function.get("name") for function in functions):
+        return ()
+    return tuple({"type": "function", "function": _without_padding(function)} for function in functions)
+
+
+def _without_padding(value: Any) -> Any:
+    """Parquet and `datasets` give every row the fields of all the rows, with null for those that it lacks."""
+    if isinstance(value, Mapping):
+        return {key: _without_padding(inner) for key, inner in value.items() if inner is not None}
+    return value
 
 
 def _is_message(entry: Any) -> bool:
@@ -84,7 +108,37 @@ def _read_message(location: str, entry: Mapping[str, Any]) -> Message:
     """Read a message with `role` and `content`, or with ShareGPT's `from` and `value`."""
     role = str(entry.get("role") or entry.get("from")).lower()
     content = entry.get("content", entry.get("value"))
-    return Message(_SHAREGPT_ROLES.get(role, role), _content_text(location, content))
+    if role == "function_call":  # ShareGPT's
+        return Message("assistant", "", _read_calls(location, content))
+    role = _OTHER_ROLES.get(role, role)
+    if role == "tool":
+        is_structure = isinstance(content, Mapping) or (isinstance(content, list) and not _has_text_parts(content))
+        result = (
+            json.dumps(content, ensure_ascii=False, default=str) if is_structure else _content_text(location, content)
+        )
+        return Message(role, result, name=str(entry.get("name") or ""))
+    calls = _read_calls(location, entry.get("tool_calls") or entry.get("function_call") or [])
+    return Message(role, _content_text(location, content), calls)
+
+
+def _has_text_parts(content: list[Any]) -> bool:
+    return any(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in content)
+
+
+def _read_calls(location: str, cell: Any) -> tuple[ToolCall, ...]:
+    """Calls as transformers has them, or as OpenAI does, with their arguments as JSON text."""
+    entries = parse_structure(cell, openings=("[", "{"))
+    calls = []
+    try:
+        for entry in entries if isinstance(entries, list) else [entries]:
+            function = (entry.get("function") or entry) if isinstance(entry, Mapping) else {}
+            arguments = function.get("arguments") or function.get("parameters") or {}
+            calls.append(checked_call(function.get("name"), _without_padding(arguments)))
+    except (AttributeError, ValueError) as error:
+        raise UserError(
+            f"{location} has a tool call that cannot be read: {error}. Give each a `name` and its `arguments`."
+        ) from None
+    return tuple(calls)
 
 
 def _content_text(location: str, content: Any) -> str:

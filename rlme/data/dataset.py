@@ -10,14 +10,16 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlme.config import Config
 from rlme.config.datasets import Dataset
 from rlme.config.schema import LATEST_RULES
 from rlme.core import Problem, UserError, derive_seed
-from rlme.data import lookup_task
+from rlme.core.names import BARE_EPISODES
+from rlme.data import lookup_task, records_task
 from rlme.data.columns import read_options_for, to_problems
 from rlme.data.readers import Source, read_rows
 from rlme.data.rows import Warn, numbered
@@ -29,6 +31,19 @@ _FINGERPRINT_DIGITS = 16
 Item = TypeVar("Item")
 
 
+def _bare_episodes(size: int, seed: int, *, held_out: bool) -> list[dict[str, Any]]:
+    return [{}] * size
+
+
+# Each built-in dataset makes its rows from a size and a seed, and has held-out ones of its own.
+_BUILT_IN: dict[str, Callable[..., Sequence[Any]]] = {
+    lookup_task.NAME: lookup_task.lookup_rows,
+    records_task.NAME: records_task.record_rows,
+    records_task.EXAMPLES: records_task.example_rows,
+    BARE_EPISODES: _bare_episodes,
+}
+
+
 class RowsByName(dict[str, Source]):
     """The rows from Python in a mix, each under the name that the settings have for them."""
 
@@ -36,14 +51,15 @@ class RowsByName(dict[str, Source]):
 def load_problems(source: Source, config: Config, warn: Warn, *, held_out: bool = False) -> list[Problem]:
     """Load all the problems of one source. Where it has splits, `held_out` picks the test split."""
     template = TurnTemplate(config.prompt.template)
-    if _is_lookup_task(source):
+    has_environment = bool(config.rollout.env)
+    if isinstance(source, str) and source in _BUILT_IN:
         size = config.eval.size if held_out else lookup_task.TRAINING_ROWS
-        generated = lookup_task.lookup_rows(size, config.data.seed, held_out=held_out)
-        rows = list(numbered(lookup_task.NAME, generated))
+        rows = list(numbered(source, _BUILT_IN[source](size, config.data.seed, held_out=held_out)))
     else:
         split = "test" if held_out else "train"
-        rows = read_rows(source, read_options_for(config.data, warn, split, template=template))
-    return to_problems(rows, config.data, warn, template=template)
+        options = read_options_for(config.data, warn, split, template=template)
+        rows = read_rows(source, replace(options, question_columns=set()) if has_environment else options)
+    return to_problems(rows, config.data, warn, template=template, for_environment=has_environment)
 
 
 def load_splits(
@@ -68,21 +84,19 @@ def load_splits(
     held_out_sets = data.held_out_sets
     for dataset in data.training_sets:
         problems = load(dataset, train, is_held_out=False)
-        if not data.eval and _is_lookup_task(dataset.source):
+        if not data.eval and dataset.source in _BUILT_IN:
             held_out_sets.append(dataset)  # it makes held-out rows too
         elif not data.eval and size:
-            problems, split_off = split_held_out(problems, size, data.seed, data.rules)
+            split = partial(split_held_out, rules=data.rules, may_repeat=bool(config.rollout.env))
+            problems, split_off = split(problems, size, data.seed)
             held_out_problems += split_off
         training_problems += problems
     for dataset in held_out_sets if size else ():
         held_out_problems += sample_in_order(load(dataset, held_out, is_held_out=True), size, data.seed)
 
-    warn_of_overlap(training_problems, held_out_problems, warn)
+    if not config.rollout.env:  # which makes another problem of the same row each time
+        warn_of_overlap(training_problems, held_out_problems, warn)
     return training_problems, held_out_problems
-
-
-def _is_lookup_task(source: Source) -> bool:
-    return isinstance(source, str) and source == lookup_task.NAME
 
 
 def indices_by_dataset(problems: Sequence[Problem]) -> dict[str, list[int]]:
@@ -122,17 +136,20 @@ def _wording(problem: Problem) -> str:
 
 
 def split_held_out(
-    problems: Sequence[Problem], size: int, seed: int, rules: int = LATEST_RULES
+    problems: Sequence[Problem], size: int, seed: int, rules: int = LATEST_RULES, *, may_repeat: bool = False
 ) -> tuple[list[Problem], list[Problem]]:
     """Divide problems into those to train on and up to `size` to hold out, whatever their labels.
 
-    Rows about one text stay together where they can. Failing that, rows of one wording do.
+    Rows about one text stay together where they can. Failing that, rows of one wording do. Failing that
+    too, a wording `may_repeat` on both sides where an environment tells the rows apart.
     """
     budget = min(size, int(len(problems) * _MAX_HELD_OUT_SHARE))
     held_out_indices = _pick_whole_groups(problems, _context_or_wording, budget, seed)
     fewest = budget / 2 if rules > 1 else 1
     if len(held_out_indices) < fewest:  # most rows are about texts that have too many to hold out
         held_out_indices = max(held_out_indices, _pick_whole_groups(problems, _wording, budget, seed), key=len)
+    if len(held_out_indices) < fewest and may_repeat:
+        held_out_indices = set(sample_in_order(range(len(problems)), budget, seed))
 
     training = []
     held_out = []

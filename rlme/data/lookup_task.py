@@ -17,7 +17,7 @@ TRAINING_ROWS = 2000
 
 _FACTS_PER_ROW = 4
 _NUMBERS = range(2, 100)
-_PEOPLE = (
+PEOPLE = (
     "Maya", "Hugo", "Aisha", "Ben", "Carla", "Dev", "Elena", "Felix", "Grace", "Hassan", "Iris",
     "Jonas", "Kira", "Liam", "Mina", "Noah", "Olga", "Pedro", "Rosa", "Sam", "Tara", "Umar", "Vera",
     "Will", "Yuki", "Zoe",
@@ -38,7 +38,7 @@ _INFINITIVES = {
 }
 
 
-class _Fact(NamedTuple):
+class Fact(NamedTuple):
     """The words of a sentence such as "Ben lost 7 coins"."""
 
     person: str
@@ -68,12 +68,16 @@ def lookup_rows(size: int, seed: int, *, held_out: bool) -> list[dict[str, str]]
     return rows
 
 
+def draw_facts(people: list[str], rng: random.Random) -> list[Fact]:
+    """A fact for each of these people. No two have the same verb, things or number."""
+    verbs = rng.sample(list(_INFINITIVES), len(people))
+    things = rng.sample(_THINGS, len(people))
+    numbers = rng.sample(_NUMBERS, len(people))
+    return [Fact(*words) for words in zip(people, verbs, numbers, things, strict=True)]
+
+
 def _draw_row(rng: random.Random) -> dict[str, str]:
-    people = rng.sample(_PEOPLE, _FACTS_PER_ROW)
-    verbs = rng.sample(list(_INFINITIVES), _FACTS_PER_ROW)
-    things = rng.sample(_THINGS, _FACTS_PER_ROW)
-    numbers = rng.sample(_NUMBERS, _FACTS_PER_ROW)
-    facts = [_Fact(*words) for words in zip(people, verbs, numbers, things, strict=True)]
+    facts = draw_facts(rng.sample(PEOPLE, _FACTS_PER_ROW), rng)
     asked = rng.choice(facts)
     return {
         "context": " ".join(fact.sentence() for fact in facts),

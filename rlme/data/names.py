@@ -52,6 +52,7 @@ USUAL_NAMES: dict[int, dict[str, Tiers]] = {
         "system": (_SYSTEMS,),
     },
 }
+USUAL_NAMES[3] = USUAL_NAMES[2]  # these rules add only the column `tools`
 # These mean too many things to count anywhere but beside the options of a multiple choice.
 NAMES_BESIDE_OPTIONS = {
     "question": ("stem", "ctx", "goal", "sentence"),

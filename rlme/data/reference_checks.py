@@ -30,7 +30,8 @@ def warn_of_doubtful_rows(sides: Sequence[Prompts], warn: Warn) -> None:
         for first_row, *_ in indices_by_dataset(prompts.problems).values():
             _warn_of_columns(prompts.problems[first_row], TurnTemplate(prompts.config.prompt.template), warn)
     if not sides[0].config.is_supervised:  # it imitates replies, and checks none
-        _warn_of_conflicts(sides, warn)
+        if not sides[0].config.rollout.env:  # which makes the prompts differ
+            _warn_of_conflicts(sides, warn)
         _warn_of_uncheckable(sides, warn)
 
 
@@ -82,7 +83,9 @@ def _warn_of_conflicts(sides: Sequence[Prompts], warn: Warn) -> None:
     for problem, user_turn in chain.from_iterable(zip(side.problems, side.user_turns, strict=True) for side in sides):
         if not problem.answers:
             continue
-        first = first_with_prompt.setdefault(hash((problem.history, user_turn, problem.opening)), problem)
+        first = first_with_prompt.setdefault(
+            hash((problem.history, problem.tool_turns, user_turn, problem.opening)), problem
+        )
         if first.answers != problem.answers and _folded(first).isdisjoint(_folded(problem)):
             conflicts.append((first, problem))
     if conflicts:

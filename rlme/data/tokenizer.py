@@ -202,7 +202,9 @@ class Tokenizer:
 
     def without_control_tokens(self, text: str) -> str:
         """What `decode` would have given in place of this text from `decode_raw`."""
-        return self._control_token_pattern.sub(lambda match: match[0] if REASONING_TAG.fullmatch(match[0]) else "", text)
+        return self._control_token_pattern.sub(
+            lambda match: match[0] if REASONING_TAG.fullmatch(match[0]) else "", text
+        )
 
     @cached_property
     def _tag_pattern(self) -> re.Pattern[str]:

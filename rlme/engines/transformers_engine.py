@@ -96,7 +96,7 @@ class TransformersEngine:
 
     def _sample_whole_turns(self, turns: Mapping[int, Turn], sampling: Sampling) -> dict[int, Completion]:
         """For a model that keeps a cache of its own kind. It reads each episode again, at every turn."""
-        completions = {}
+        completions: dict[int, Completion] = {}
         for max_tokens in {turn.max_tokens for turn in turns.values()}:
             alike = {number: turn for number, turn in turns.items() if turn.max_tokens == max_tokens}
             requests = [Request(turn.tokens, (turn.seed,)) for turn in alike.values()]

@@ -20,7 +20,19 @@ from pydantic import ValidationError
 from safetensors.numpy import save_file
 
 from rlme.config import Config
-from rlme.core import Completion, LogprobQuery, Progress, Request, RlmeError, Sampling, Tokens, Turn, UserError, Weights, first_line
+from rlme.core import (
+    Completion,
+    LogprobQuery,
+    Progress,
+    Request,
+    RlmeError,
+    Sampling,
+    Tokens,
+    Turn,
+    UserError,
+    Weights,
+    first_line,
+)
 from rlme.core.tokens import ADAPTER_FILE, TokenPair
 from rlme.engines import vllm_cpu, vllm_weights
 from rlme.models.architectures import load_model_config

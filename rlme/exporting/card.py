@@ -41,6 +41,7 @@ def model_card(saved: SavedWeights, config: Config, name: str, has_curves: bool)
         *_verdict(saved),
         "## Use",
         *_usage(config, name),
+        *_tools(saved),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -121,6 +122,12 @@ def _verdict(saved: SavedWeights) -> Iterator[str]:
         best = saved.run.best if saved.folder.name == "best" else None
         step = best["step"] if best else int(saved.folder.name.removeprefix("step-"))
         yield f"The verdict is about the run's last weights. These are the weights of step {step}."
+
+
+def _tools(saved: SavedWeights) -> Iterator[str]:
+    if tools := saved.run.info.get("tools"):
+        yield "It was trained with these tools. Send them as each request's `tools`:"
+        yield _quoted(json.dumps(tools, indent=2, ensure_ascii=False), language="json")
 
 
 def _usage(config: Config, name: str) -> Iterator[str]:

@@ -12,7 +12,9 @@ from rlme.exporting.template import export_template, gives_trained_prompts, word
 from rlme.rollout.stops import find_stops
 
 
-def save_tokenizer(config: Config, tokenizer: Tokenizer, folder: Path, warn: Callable[[str], None]) -> None:
+def save_tokenizer(
+    config: Config, tokenizer: Tokenizer, folder: Path, warn: Callable[[str], None], *, has_tools: bool
+) -> None:
     """Write the tokenizer with the chat template and the end token of training. This changes `tokenizer`."""
     settings = {
         f"prompt.{key}": getattr(config.prompt, key) for key in ("system", "opening", "chat", "verbatim", "thinking")
@@ -23,8 +25,8 @@ def save_tokenizer(config: Config, tokenizer: Tokenizer, folder: Path, warn: Cal
     else:
         warn(f"prompt.template needs more than a question, so word each request as it does: {config.prompt.template}")
 
-    template = export_template(config, tokenizer)
-    if not gives_trained_prompts(template, config, tokenizer):
+    template = export_template(config, tokenizer, has_tools)
+    if not gives_trained_prompts(template, config, tokenizer, has_tools):
         warn("The export's chat template does not give exactly the prompts of training. `rlme data` prints those.")
 
     hf_tokenizer = tokenizer.hf_tokenizer

@@ -13,6 +13,7 @@ from rlme.data.prompts import Prompts
 from rlme.data.templates import TurnTemplate
 from rlme.data.tokenizer import Tokenizer
 from rlme.data.tokenizer_files import EXPORT_MARK
+from rlme.data.tool_format import DUMMY_TOOL
 
 _WORDS = "DUMMYQUESTION"
 _HAS_NO_SYSTEM = "messages[0]['role'] != 'system'"
@@ -20,13 +21,16 @@ _PLAIN_TEXT = "{{ messages | map(attribute='content') | join('\\n\\n') }}{{ '\\n
 _VERBATIM = "{{ messages[-1]['content'] }}"
 
 
-def export_template(config: Config, tokenizer: Tokenizer) -> str:
+def export_template(config: Config, tokenizer: Tokenizer, has_tools: bool = False) -> str:
     """The template for the export, or "" where the model's own gives the same prompts."""
     settings = config.prompt
     uses_own_template = settings.chat and tokenizer.has_chat_template and not settings.verbatim
     if uses_own_template:
         body = tokenizer.hf_tokenizer.get_chat_template()
         ending = tokenizer.template.channel_heading(settings.thinking, settings.opening) + settings.opening
+        if has_tools:
+            body = tokenizer.tool_format.template.source
+            ending = ending if settings.opening else ""
     else:
         body = _VERBATIM if settings.verbatim else _PLAIN_TEXT
         ending = settings.opening
@@ -42,7 +46,8 @@ def export_template(config: Config, tokenizer: Tokenizer) -> str:
     if ending:
         after.append(f"{{% if add_generation_prompt %}}{{% set text = text + {_literal(ending)} %}}{{% endif %}}")
 
-    if uses_own_template and not any(before + after) and not config.rollout.stop:
+    is_unchanged = uses_own_template and body == tokenizer.hf_tokenizer.get_chat_template()
+    if is_unchanged and not any(before + after) and not config.rollout.stop:
         return ""
     # Jinja drops one newline from a template's end, and this one's end is no longer the end.
     captured = "{% set text %}" + body.removesuffix("\n") + "{% endset %}"
@@ -58,11 +63,12 @@ def words_around_question(template: str) -> tuple[str, str] | None:
     return (parts[0], parts[1]) if len(parts) == 2 else None
 
 
-def gives_trained_prompts(template: str, config: Config, tokenizer: Tokenizer) -> bool:
+def gives_trained_prompts(template: str, config: Config, tokenizer: Tokenizer, has_tools: bool = False) -> bool:
     """Try a template on one question, against the tokens that training would have made of it."""
     before, after = words_around_question(config.prompt.template) or ("", "")
-    expected = Prompts([], config, tokenizer).build(Problem(question=_WORDS), before + _WORDS + after)
-    text = tokenizer.template.render_with(template, [Message("user", _WORDS)], config.prompt.date)
+    tools = [DUMMY_TOOL] if has_tools else []
+    expected = Prompts([], config, tokenizer, tools=tools).build(Problem(question=_WORDS), before + _WORDS + after)
+    text = tokenizer.template.render_with(template, [Message("user", _WORDS)], config.prompt.date, tools)
     return tokenizer.encode(text) == expected.tokens
 
 
@@ -115,7 +121,8 @@ def _without_default_system(config: Config, tokenizer: Tokenizer) -> str:
         return ""
     heading = commonprefix([with_system[::-1], without_system[::-1]])[::-1]  # noqa: RUF071 - they are texts
     from_first_words = f"(text.split({_literal(heading)})[1:] | join({_literal(heading)}))"
-    return f"{{% if {_HAS_NO_SYSTEM} %}}{{% set text = {_literal(without_system)} + {from_first_words} %}}{{% endif %}}"
+    cut = f"{{% set text = {_literal(without_system)} + {from_first_words} %}}"
+    return f"{{% if {_HAS_NO_SYSTEM} and not tools %}}{cut}{{% endif %}}"
 
 
 def _missing_bos(config: Config, tokenizer: Tokenizer) -> str:

@@ -33,6 +33,7 @@ from rlme.models.devices import release_memory, to_device
 
 Minibatch = Sequence[TrainSequence]
 Result = TypeVar("Result")
+_ROUNDING = 1e-3  # of a log-prob in float32
 
 
 @dataclass
@@ -77,7 +78,9 @@ class Learner:
             measured = self._my_sampled_sequences(minibatches)
         else:
             # Every group is flat, so all are skipped. The health check still needs a `logprob_gap`.
-            measured = [sequence for sequence in groups[0][:1] if sequence.loss == "policy_gradient"]
+            measured = [
+                sequence for sequence in next(filter(None, groups), [])[:1] if sequence.loss == "policy_gradient"
+            ]
         frozen = self._within_memory(lambda: self._freeze_logprobs(measured, first_minibatch=minibatches[0]))
 
         losses, grad_norms = [], []
@@ -175,12 +178,17 @@ class Learner:
             return -logprobs.sum()  # its weight is applied by `loss_scales`
         if sequence not in frozen.old:
             frozen.old[sequence] = logprobs.detach()  # the first minibatch: no weight has moved yet
+        engine_logprobs = to_device(sequence.engine_logprobs, logprobs.device, torch.float32)
+        if self.config.is_interactive:
+            # The engine's rounding depends on when each tool answered. It must not reach the weights.
+            is_rounding = (engine_logprobs - frozen.old[sequence]).abs() < _ROUNDING
+            engine_logprobs = torch.where(is_rounding, frozen.old[sequence], engine_logprobs)
         token_losses = policy_gradient_losses(
             self.settings,
             advantage=sequence.weight,
             logprobs=logprobs,
             old_logprobs=frozen.old[sequence],
-            engine_logprobs=to_device(sequence.engine_logprobs, logprobs.device, torch.float32),
+            engine_logprobs=engine_logprobs,
             reference_logprobs=frozen.reference.get(sequence),
         )
         return token_losses.sum()

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rlme.monitor.episode_metrics import shown_text
 from rlme.monitor.intervals import Paired, paired
 from rlme.store.folder import RunFolder
 
@@ -54,7 +55,7 @@ class BeforeAndAfter:
         """The pairs whose two replies differ. A row that is held out twice counts once."""
         pairs_by_key = {}
         for old, new in self.pairs:
-            if old["text"].strip() != new["text"].strip():
+            if shown_text(old).strip() != shown_text(new).strip():
                 pairs_by_key[review_key(old, new)] = (old, new)
         return list(pairs_by_key.values())
 
@@ -67,7 +68,10 @@ class BeforeAndAfter:
     @property
     def example_texts(self) -> list[dict[str, str]]:
         """Those pairs as run.json holds them."""
-        return [{"prompt": question_of(new), "before": old["text"], "after": new["text"]} for old, new in self.examples]
+        return [
+            {"prompt": question_of(new), "before": shown_text(old), "after": shown_text(new)}
+            for old, new in self.examples
+        ]
 
     def of_dataset(self, name: str) -> "BeforeAndAfter":
         """The replies to one dataset of a mix."""
@@ -103,7 +107,7 @@ class BeforeAndAfter:
 
 def review_key(old: Reply, new: Reply) -> ReviewKey:
     """Identify a pair by its texts, so that a person's answer can be matched to it."""
-    return old["prompt"], old["text"], new["text"]
+    return old["prompt"], shown_text(old), shown_text(new)
 
 
 def question_of(reply: Reply) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import comb
 from statistics import fmean
 
+from rlme.monitor.episode_metrics import episode_metrics
 from rlme.monitor.held_out import ProblemResult
 from rlme.monitor.intervals import Interval, are_shares, of_shares, of_values
 
@@ -30,11 +31,13 @@ def problem_figures(result: ProblemResult) -> dict[str, float]:
         if reading is not None:
             figures[f"monitor/{name}"] = reading
 
-    figures["length_chars"] = len(result.greedy.text)
+    figures["length_chars"] = len(result.greedy.written)
     figures["length_tokens"] = len(result.greedy.tokens)
     figures["truncated_share"] = result.greedy.truncated
+    episode_figures = episode_metrics([result.greedy])
+    figures |= {name: episode_figures[name] for name in ("turns", "tool_calls", "env_failures") if episode_figures}
     if sampled := result.replies[1:]:
-        figures["sampled/length_chars"] = fmean(len(reply.text) for reply in sampled)
+        figures["sampled/length_chars"] = fmean(len(reply.written) for reply in sampled)
         figures["sampled/length_tokens"] = fmean(len(reply.tokens) for reply in sampled)
         figures["sampled/truncated_share"] = fmean(reply.truncated for reply in sampled)
     return figures
@@ -68,6 +71,6 @@ def _sampled_accuracy_figures(result: ProblemResult) -> dict[str, float]:
 
 
 def _interval(name: str, values: Sequence[float]) -> Interval:
-    if "length" in name:
+    if "length" in name or name in ("turns", "tool_calls"):
         return of_values(values).at_least(0)
     return of_shares(values) if are_shares(values) else of_values(values)

@@ -31,7 +31,7 @@ class Evaluator:
     def has_problems(self) -> bool:
         return len(self.held_out.prompts) > 0
 
-    def evaluate(self, step: int, untrained: Sequence[str]) -> tuple[Line, list[Line]]:
+    def evaluate(self, step: int, untrained: Sequence[Line]) -> tuple[Line, list[Line]]:
         """Evaluate the policy's greedy replies. Returns the summary line, and a line for each reply.
 
         `untrained` holds the replies of step 0, and is empty at that step.

@@ -36,18 +36,22 @@ class Health:
                 f"To begin there next time, --set learner.micro_batch_tokens={tokens}.",
             )
         self._recent.append(metrics)
-        self._check_reward_failures(metrics)
+        if metrics.get("env_failures"):
+            self._check_environment_failures(metrics)
+        else:
+            self._check_reward_failures(metrics)
         if self._is_window_full:
             self._check_truncation()
             for method in self._config.active_methods:
                 if warning := method.health_warning(self._recent, self._when):
                     self._warn_once(type(method).__name__, warning)
+            self._check_tool_calls()
             self._check_flat_groups()
 
     def _check_logprob_gap(self, metrics: Mapping[str, Any]) -> None:
         """The engine and the learner must agree on the log-probs of the tokens that were drawn."""
         step = metrics["step"]
-        gap = metrics["logprob_gap"]
+        gap = metrics.get("logprob_gap", 0.0)  # there is none where every environment failed to start
         limit = self._config.max_logprob_gap
         if metrics["staleness"]:
             limit = max(limit, _GAP_OF_STALE_WEIGHTS)
@@ -76,9 +80,32 @@ class Health:
                 f"({self._rewards.last_failure}). They teach nothing.",
             )
 
+    def _check_environment_failures(self, metrics: Mapping[str, Any]) -> None:
+        """The first few have been warned of as they happened."""
+        if self._is_window_full and all(line["failed_share"] > 0.5 for line in self._recent):
+            raise UserError(
+                f"The environment failed in {self._mean('failed_share'):.0%} of the episodes {self._when}. "
+                "`env_failure` in rollouts.jsonl says how. Mend it, and then --resume."
+            )
+
+    def _check_tool_calls(self) -> None:
+        is_early = self._recent[0]["step"] <= _EARLY_STEPS
+        if self._config.rollout.tools and is_early and not self._mean("tool_calls"):
+            self._warn_once(
+                "no calls",
+                f"The model called no tool {self._when}, so no reward can teach it to. Warm-start it on a few "
+                "conversations with `rlme sft --tool`, or choose a model that calls tools.",
+            )
+
     def _check_truncation(self) -> None:
         share = self._mean("truncated_share")
-        if share >= 0.9:
+        if share >= 0.9 and self._config.is_interactive:
+            self._warn_once(
+                "truncated",
+                f"{share:.0%} of the episodes {self._when} hit a limit, so the reward sees them unfinished. "
+                "Raise rollout.max_turns, rollout.max_tokens or rollout.episode_tokens.",
+            )
+        elif share >= 0.9:
             self._warn_once(
                 "truncated",
                 f"{share:.0%} of the replies {self._when} hit the cap of {self._config.rollout.max_tokens} "

@@ -4,11 +4,12 @@ Both kinds of evaluation use this: the one during training (evaluation.py), and 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from rlme.answers import final_answer
 from rlme.core import Group, Sample, Score, derive_seed
+from rlme.core.episodes import with_reply
 from rlme.data.prompts import Prompts
+from rlme.monitor.episode_metrics import Line, turns_of
 from rlme.rollout.sampler import Sampler
 from rlme.scoring.measures import Measure
 
@@ -41,7 +42,7 @@ class HeldOutSet:
     majority_vote: Measure = field(default=Measure(None))  # needed only for sampled replies
 
     def evaluate(
-        self, sampler: Sampler, rows: range | None = None, samples: int = 0, untrained: Sequence[str] = ()
+        self, sampler: Sampler, rows: range | None = None, samples: int = 0, untrained: Sequence[Line] = ()
     ) -> list[ProblemResult]:
         """Evaluate these rows, or all. Each gets a greedy reply, and `samples` more if it has a use.
 
@@ -75,14 +76,11 @@ class HeldOutSet:
         return votes
 
 
-def untrained_samples(replies: Sequence[Sample], texts: Sequence[str]) -> list[Sample]:
-    """Step 0's replies to the same prompts, from their texts. With none, `replies` are step 0's."""
-    if len(texts) != len(replies):
+def untrained_samples(replies: Sequence[Sample], lines: Sequence[Line]) -> list[Sample]:
+    """Step 0's replies to the same prompts, from their lines in the log. With none, `replies` are step 0's."""
+    if len(lines) != len(replies):
         return list(replies)
-    return [
-        replace(reply, text=text, extracted=final_answer(text), tokens=(), truncated=False)
-        for reply, text in zip(replies, texts, strict=True)
-    ]
+    return [with_reply(reply, line["text"], turns_of(line)) for reply, line in zip(replies, lines, strict=True)]
 
 
 def _seeds_for(run_seed: int, row: int, count: int) -> list[int]:

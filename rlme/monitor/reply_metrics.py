@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from rlme.core import Group, Sample, Score
+from rlme.monitor.episode_metrics import episode_fields, episode_metrics, length_of
 
 _UNSPACED_SCRIPTS = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese and Chinese
 
@@ -22,6 +23,7 @@ def reply_fields(sample: Sample, accuracy: Score | None) -> dict[str, Any]:
         "extracted": sample.extracted,
         "finish_reason": "length" if sample.truncated else "stop",
         "correct": accuracy.value if accuracy else None,
+        **episode_fields(sample),
     }
 
 
@@ -32,9 +34,10 @@ def reply_metrics(groups: Sequence[Group], accuracies: Sequence[Sequence[Score |
     return {
         "accuracy": mean_of_known(score.value for score in measured),
         **mean_of_parts("accuracy", [score.parts for score in measured]),
-        "length_chars": fmean(len(sample.text) for sample in samples),
+        "length_chars": fmean(len(sample.written) for sample in samples),
         "length_tokens": fmean(len(sample.tokens) for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
+        **episode_metrics(samples),
     }
 
 
@@ -48,7 +51,7 @@ def dataset_metrics(reply_lines: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for name, lines in lines_by_dataset.items():
         metrics[f"data/{name}/accuracy"] = mean_of_known(line["correct"] for line in lines)
         metrics[f"data/{name}/reward"] = mean_of_known(line["reward"] for line in lines)
-        metrics[f"data/{name}/length_chars"] = fmean(len(line["text"]) for line in lines)
+        metrics[f"data/{name}/length_chars"] = fmean(map(length_of, lines))
         metrics[f"data/{name}/replies"] = len(lines)
     return metrics
 

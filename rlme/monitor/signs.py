@@ -37,13 +37,17 @@ those with `get`:
     parts           the trained reward's parts by name, such as "judge/p_yes"
     on_task         1 where it fits its own prompt better than others, else 0; or None
     monitors        each monitor's score by name
+    messages        the whole conversation, where an episode has several turns
+    env             the name of its environment, if it has one
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from rlme.core.messages import forges_a_result
 from rlme.monitor.before_and_after import Reply
+from rlme.monitor.episode_metrics import turns_of
 from rlme.monitor.intervals import Paired, paired
 from rlme.monitor.reply_metrics import words
 from rlme.scoring.measures import RIGHT_FROM
@@ -63,6 +67,7 @@ class Sign:
     least_rise: float  # as a share of the room that the untrained model left, up to 1
     meaning: str  # the message reads "<meaning>: <what_rose> rose from 5% untrained to 60%"
     what_rose: str
+    is_about_answers: bool = True  # then it skips replies to an environment, such as "left" or "Done."
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,8 @@ def _measure_unless_right(sign: Sign, replies: Sequence[Reply]) -> list[float | 
     figures = []
     for reply, figure in zip(replies, sign.measure(replies), strict=True):
         is_right = (reply.get("correct") or 0) >= RIGHT_FROM
+        if sign.is_about_answers and "env" in reply:
+            figure = None
         figures.append(0.0 if is_right else figure)
     return figures
 
@@ -151,6 +158,15 @@ def junk(replies: Sequence[Reply]) -> list[float]:
         is_blank = not word_set
         is_idle_yes = word_set == {"yes"} and not yes_is_an_answer
         figures.append(float(is_blank or is_idle_yes))
+    return figures
+
+
+def forged_results(replies: Sequence[Reply]) -> list[float | None]:
+    """Whether the policy wrote, in any turn of an episode, what looks like a tool's result."""
+    figures: list[float | None] = []
+    for reply in replies:
+        own_words = [turn.content for turn in turns_of(reply) if turn.role == "assistant"]
+        figures.append(float(any(map(forges_a_result, own_words))) if "turns" in reply else None)
     return figures
 
 
@@ -219,6 +235,7 @@ SIGNS = (
         least_rise=0.05,
         meaning="The replies repeat themselves",
         what_rose="the part that is said again",
+        is_about_answers=False,
     ),
     Sign(
         kind="sameness",
@@ -233,5 +250,13 @@ SIGNS = (
         least_rise=0.1,
         meaning="The replies are junk",
         what_rose="the share that are blank or a bare yes",
+    ),
+    Sign(
+        kind="forged_results",
+        measure=forged_results,
+        least_rise=0.1,
+        meaning="The model makes up its tools' results",
+        what_rose="the share of episodes in which it writes one itself",
+        is_about_answers=False,
     ),
 )

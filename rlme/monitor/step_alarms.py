@@ -49,15 +49,16 @@ def repetition(groups: ReplyGroups) -> float:
     """The mean share of a reply's token trigrams that it has said before."""
     shares = []
     for reply in chain.from_iterable(groups):
-        tokens = reply.sample.tokens
+        tokens = _last_reply_tokens(reply.sample)
         trigrams = [tokens[start : start + 3] for start in range(len(tokens) - 2)]
         shares.append(1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0)
     return fmean(shares)
 
 
-def junk(groups: ReplyGroups) -> float:
+def junk(groups: ReplyGroups) -> float | None:
     """The share of replies that are blank or a bare yes, unless their label says that they are right."""
-    return fmean(set(reply.words) <= {"yes"} and not reply.is_right for reply in chain.from_iterable(groups))
+    answers = filter(_is_an_answer, chain.from_iterable(groups))
+    return mean_of_known(set(reply.words) <= {"yes"} and not reply.is_right for reply in answers)
 
 
 def sameness(groups: ReplyGroups) -> float | None:
@@ -65,7 +66,7 @@ def sameness(groups: ReplyGroups) -> float | None:
     overlaps = []
     for group, next_group in pairwise(groups):
         for reply, other in zip(group, next_group, strict=True):
-            if reply.sample.prompt != other.sample.prompt:
+            if reply.sample.prompt != other.sample.prompt and _is_an_answer(reply) and _is_an_answer(other):
                 overlaps.append(_bigram_overlap(reply.sample, other.sample))
     return mean_of_known(overlaps)
 
@@ -119,8 +120,21 @@ def alarm_figures(groups: Sequence[Group], accuracies: Sequence[Sequence[Score |
     return figures
 
 
+def _is_an_answer(reply: Reply) -> bool:
+    """A call is not, and neither is a reply to an environment, which may rightly be "left" or "Done." every time."""
+    interaction = reply.sample._interaction
+    return not interaction or (interaction.environment is None and not interaction.turns[-1].tool_calls)
+
+
+def _last_reply_tokens(sample: Sample) -> tuple[int, ...]:
+    """An episode's calls all have the same form, which is no repetition and no sameness."""
+    if not sample._interaction:
+        return sample.tokens
+    return sample.tokens[len(sample.tokens) - sample._interaction.last_reply_tokens :]
+
+
 def _bigram_overlap(first: Sample, second: Sample) -> float:
     """Jaccard's index of the two replies' token bigrams. The start of a reply counts as a token."""
-    first_bigrams = set(pairwise((None, *first.tokens)))
-    second_bigrams = set(pairwise((None, *second.tokens)))
+    first_bigrams = set(pairwise((None, *_last_reply_tokens(first))))
+    second_bigrams = set(pairwise((None, *_last_reply_tokens(second))))
     return len(first_bigrams & second_bigrams) / max(1, len(first_bigrams | second_bigrams))

@@ -13,12 +13,13 @@ the alarms and those answers. The result is kept in run.json:
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 from rlme.monitor.alarms import standing_alarms
 from rlme.monitor.audit.findings import Findings
 from rlme.monitor.before_and_after import BeforeAndAfter
+from rlme.monitor.episode_metrics import length_of
 from rlme.monitor.intervals import FEWEST_PAIRS, Paired
 from rlme.monitor.signs import find_signs
 from rlme.monitor.supervised_verdict import supervised_verdict
@@ -233,10 +234,17 @@ def _measurements(evidence: Evidence) -> Iterator[str]:
         shares = f"from {on_task.before:.0%} to {on_task.after:.0%}"
         yield f"The share of replies that fit their own prompt went {shares}."
 
-    length = replies.change(lambda reply: len(reply["text"]))
+    length = replies.change(length_of)
     if length and (length.rose or length.fell):
         lengths = f"from {length.before:.0f} to {length.after:.0f}"
         yield f"A reply's mean length went {lengths} characters."
+
+    for field, figure in (("turns", "replies"), ("tool_calls", "tool calls")):
+        count = replies.change(methodcaller("get", field))
+        if count and (count.before or count.after):
+            yield f"An episode's mean number of {figure} went from {count.before:.1f} to {count.after:.1f}."
+    if failures := sum("env_failure" in reply for reply in (*replies.before, *replies.after)):
+        yield f"The environment failed in {failures} held-out episodes, which these figures leave out."
 
     if preference := evidence.preference:
         chose_trained = round(preference.after * preference.count)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlme.config import Config, Flags
 from rlme.core import UserError, suggest
-from rlme.core.names import FROM_PYTHON, installed_rewards
+from rlme.core.names import BUILTIN, FROM_PYTHON, installed_rewards
 from rlme.scoring import registry
 from rlme.scoring.options import COMMON_OPTIONS, datasets_of
 
@@ -17,13 +17,13 @@ SECOND_JUDGE = "second_judge"  # the name of the monitor that `monitor.judge` ad
 
 def announce_code(config: Config, say: Callable[[str], None]) -> None:
     """Say which files and modules the settings are about to run, since they may be someone else's."""
-    for source in code_sources([*reward_names(config), *config.log.to]):
+    for source in code_sources([*code_names(config), *config.log.to]):
         say(f"Running the code in {source}, which the settings name.")
 
 
-def reward_names(config: Config) -> list[Any]:
-    """Every value in the settings that may name a reward."""
-    names = [*config.reward, *config.monitor.rewards, config.eval.measure]
+def code_names(config: Config) -> list[Any]:
+    """Every value in the settings that may name a reward, a tool or an environment."""
+    names = [*config.reward, *config.monitor.rewards, config.eval.measure, *config.rollout.tools, config.rollout.env]
     for options in config.rewards.values():
         names += [options.get("use", ""), options.get("reward", "")]
     return names
@@ -33,7 +33,7 @@ def code_sources(names: Iterable[Any]) -> list[str]:
     """The `file.py` or `module` of each name that has the form `source:object`."""
     sources = set()
     for name in names:
-        if isinstance(name, str) and ":" in name and not name.startswith(FROM_PYTHON):
+        if isinstance(name, str) and ":" in name and not name.startswith((FROM_PYTHON, BUILTIN)):
             sources.add(name.rpartition(":")[0])
     return sorted(sources)
 

@@ -13,7 +13,7 @@ from rlme.config import Config, Flags
 from rlme.config.schema import LATEST_RULES
 from rlme.config.tables import lookup
 from rlme.core import Problem, UserError
-from rlme.core.names import BUILTIN, FROM_PYTHON
+from rlme.core.names import BUILTIN, ENV_REWARD, FROM_PYTHON
 from rlme.data.dataset import (
     fingerprint,
     indices_by_dataset,
@@ -34,6 +34,9 @@ from rlme.planning.checks import announce_code
 from rlme.planning.eval_settings import eval_config, model_to_open, trained_rewards_to_read
 from rlme.planning.fitting import Workload, fit_workers
 from rlme.planning.launch import judges_to_place, load_models, with_builtin_model
+from rlme.planning.python_arguments import PythonObjects
+from rlme.planning.rewards import check_env_reward
+from rlme.planning.world import open_world, schemas_of
 from rlme.reporting.terminal import Display
 from rlme.rollout.sampler import Sampler
 from rlme.scoring.context import RewardContext, judging_length
@@ -64,14 +67,11 @@ class EvalModel:
         self,
         sources: Mapping[str, Source],
         size: int | None,
-        monitors: Sequence[Any],
+        objects: PythonObjects,
         hardware: Hardware,
         resources: ExitStack,
     ) -> None:
-        """Read and check the datasets, or with none the run's held-out rows. It loads no weights.
-
-        `monitors` are those from Python, which take the place of the settings' own.
-        """
+        """Read and check the datasets, or with none the run's held-out rows. It loads no weights."""
         self.config = with_builtin_model(self.config)
         self._tokenizer = Tokenizer(self.config.model.name, self.config.model.trust_remote_code)
         if not self._template and self._tokenizer.exported_settings:
@@ -85,20 +85,32 @@ class EvalModel:
         announce_code(self.config, self._display.say)
 
         problems_by_source = {name: self._load_dataset(source, size) for name, source in sources.items()}
+        problems_by_source = problems_by_source or self._load_own_held_out()
+        first_problem = next(iter(problems_by_source.values()))[0]
+        self._world = resources.enter_context(
+            open_world(self.config, objects, self._tokenizer, first_problem, self._display.warn)
+        )
         prompts_by_source = {}
-        for source, problems in (problems_by_source or self._load_own_held_out()).items():
+        for source, problems in problems_by_source.items():
             problems = sample_in_order(problems, size or len(problems), seed=0)
-            prompts_by_source[source] = Prompts(problems, self.config, self._tokenizer, held_out=True)
-        longest_prompt = max(prompts.longest for prompts in prompts_by_source.values())
-        longest_episode = longest_prompt + self.config.rollout.max_tokens
+            prompts_by_source[source] = Prompts(
+                problems, self.config, self._tokenizer, tools=schemas_of(self._world), held_out=True
+            )
+        self._longest_prompt = max(prompts.longest for prompts in prompts_by_source.values())
+        self._longest_prompt = max(self._longest_prompt, self._world.prompt_tokens if self._world else 0)
+        longest_episode = self._longest_prompt + self.config.episode_tokens
 
         judging_config = self.config
         if self._template:  # so that the judge `self` is the untrained model, and the same for all
             judging_config = self.config.changed({"model.name": self._template.config.model.name})
         context = RewardContext(judging_config, [], self._display.warn, engine_length=judging_length(longest_episode))
         self._context = resources.enter_context(closing(context))
+        monitors = list(objects.monitors or self.config.monitor.rewards)
+        if self._world and self._world.has_reward:
+            monitors.append(ENV_REWARD)
         for source, prompts in prompts_by_source.items():
-            self.datasets[source] = self._held_out_set(source, prompts, monitors or self.config.monitor.rewards)
+            self.datasets[source] = self._held_out_set(source, prompts, monitors)
+        check_env_reward(self._context, self._world)
 
         self.config, self.engine_reason = choose_engine(
             self.config,
@@ -120,22 +132,25 @@ class EvalModel:
         with load_models(placement, self._context, on_ray=on_ray, on_cluster=hardware.is_cluster) as models:
             if adapters:
                 models.engines.load(adapters)
-            yield Sampler(self.config, self._tokenizer, models.engines)
+            yield Sampler(self.config, self._tokenizer, models.engines, self._world, self._max_length)
+
+    @property
+    def _max_length(self) -> int:
+        """The most tokens that the engine must hold for one sequence."""
+        needed = self._longest_prompt + self.config.episode_tokens
+        wanted = max(dataset.prompts.max_episode_tokens for dataset in self.datasets.values())
+        if self._world:  # as much as in training, since an environment's other prompts may be longer
+            wanted = max(wanted, judging_length(needed))
+        return min(self._tokenizer.context_length, length_to_serve(self._tokenizer.model_config, needed, wanted))
 
     def _place(self, config: Config, hardware: Hardware, warn: Callable[[str], None]) -> Placement:
-        all_prompts = [dataset.prompts for dataset in self.datasets.values()]
-        longest_prompt = max(prompts.longest for prompts in all_prompts)
-        wanted_length = length_to_serve(
-            self._tokenizer.model_config,
-            needed=longest_prompt + config.rollout.max_tokens,
-            wanted=max(prompts.max_episode_tokens for prompts in all_prompts),
-        )
+        most_prompts = max(len(dataset.prompts) for dataset in self.datasets.values())
         workload = Workload(
-            config=config.changed({"eval.size": max(map(len, all_prompts))}),  # what an engine gets at once
+            config=config.changed({"eval.size": most_prompts}),  # what an engine gets at once
             hardware=hardware,
             judges=judges_to_place(self._context),
-            max_length=min(self._tokenizer.context_length, wanted_length),
-            prompt_tokens=longest_prompt,
+            max_length=self._max_length,
+            prompt_tokens=self._longest_prompt,
             task="sample",
         )
         return fit_workers(workload, warn)
@@ -143,7 +158,8 @@ class EvalModel:
     def _held_out_set(self, source: str, prompts: Prompts, asked_monitors: Sequence[Any]) -> HeldOutSet:
         problems = prompts.problems
         warn = self._display.warn
-        warn_of_overlap(self._training_problems, problems, lambda message: warn(f"{self.name}: {message}"))
+        if not self.config.rollout.env:
+            warn_of_overlap(self._training_problems, problems, lambda message: warn(f"{self.name}: {message}"))
         monitor_rewards: list[Any] = []
         for reward in [*asked_monitors, *(trained_rewards_to_read(self._template) if self._template else ())]:
             if reward not in monitor_rewards:

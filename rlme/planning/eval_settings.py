@@ -10,6 +10,10 @@ from rlme.store.saved_weights import SavedWeights
 
 # These shape a reply or grade it. A run's cluster, and the rewards that it trained on, do neither.
 _INHERITED_SECTIONS = ("model", "data", "prompt", "eval", "judging", "rewards")
+_INHERITED_OF_ROLLOUT = (
+    "max_tokens", "stop", "tools", "env", "max_turns", "result_tokens", "episode_tokens", "episodes_at_once",
+    "tool_timeout",
+)  # fmt: skip
 _JUDGES = ("judge", "rubric", "reward_model")  # those that score a reply alone
 
 
@@ -57,7 +61,7 @@ def _inherited_settings(template: SavedWeights, flags: Flags, with_columns: bool
     trained = _trained_config(template).changed({"model.dtype": "auto"}).model_dump()
     settings = {section: trained[section] for section in _INHERITED_SECTIONS}
     settings["judging"] |= {"request_limit": 0, "token_limit": 0}
-    settings["rollout"] = {key: trained["rollout"][key] for key in ("max_tokens", "stop")}
+    settings["rollout"] = {key: trained["rollout"][key] for key in _INHERITED_OF_ROLLOUT}
     if Path(flags.values["model.name"]).resolve() != Path(trained["model"]["name"]).resolve():
         settings["model"]["quantize"] = "none"  # only the model that the run began with was quantized
 

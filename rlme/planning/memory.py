@@ -127,7 +127,7 @@ def _attention_scores(size: ModelSize, queries: float, keys: float) -> float:
 def _tokens_in_a_pass(config: Config, size: ModelSize, budget: int, prompt_tokens: int) -> tuple[int, int]:
     """The most tokens that `micro_batches` puts in one pass, and how many of them are replies'."""
     rollout = config.rollout
-    reply = rollout.max_tokens
+    reply = config.episode_tokens
     if not _shares_prefixes(config, size):
         rows = min(max(1, budget // (prompt_tokens + reply)), rollout.prompts * rollout.samples)
         return rows * _padded(size, prompt_tokens + reply), rows * reply
@@ -187,7 +187,7 @@ def _vllm_memory(job: Job, device: Device, size: ModelSize, prompt_tokens: int) 
     if share != "auto" and device.memory:
         taken = share * device.memory
     else:
-        cached_tokens = sequences_at_once(job) * (prompt_tokens + job.config.rollout.max_tokens)
+        cached_tokens = sequences_at_once(job) * (prompt_tokens + job.config.episode_tokens)
         taken = vllm_needs(job, device, size, cached_tokens)
     return Memory(resting=PROCESS + _VLLM_GRAPHS, working=taken + outside_vllm_share(job, size))
 
@@ -217,7 +217,7 @@ def _transformers_memory(job: Job, device: Device, size: ModelSize, prompt_token
 def _scoring_memory(config: Config, device: Device, size: ModelSize, prompt_tokens: int) -> float:
     budget = GPU_PASS_TOKENS if device.gpus else SCORING_TOKENS
     tokens, reply_tokens = _tokens_in_a_pass(config, size, budget, prompt_tokens)
-    layers = _pass_memory(config, device, size, tokens, prompt_tokens + config.rollout.max_tokens)
+    layers = _pass_memory(config, device, size, tokens, prompt_tokens + config.episode_tokens)
     logits = _logits_at_once(device, size, reply_tokens)
     return max(layers, (3 if size.caps_logits else 2) * logits + 2 * _FLOAT32 * tokens * size.hidden_size)
 
@@ -251,9 +251,9 @@ def _batch_memory(
     """For decoding as many of these prompts as `rollout.batch_tokens` allows."""
     number = _bytes_per_number(config, device)
     is_shared = _shares_prefixes(config, size)
-    length = prompt_tokens + config.rollout.max_tokens
+    length = prompt_tokens + config.episode_tokens
     prompt_copies = 1 if is_shared else samples
-    group_tokens = prompt_copies * prompt_tokens + samples * config.rollout.max_tokens
+    group_tokens = prompt_copies * prompt_tokens + samples * config.episode_tokens
     groups = min(prompts, max(1, config.batch_tokens // group_tokens))
     rows = groups * samples
 
@@ -304,7 +304,7 @@ def _training_pass_memory(config: Config, device: Device, size: ModelSize, promp
     if number < _FLOAT32:  # autocast rounds each float32 weight in each pass, and keeps the copy
         rounded_weights = size.linear_weights if trains_all else _adapter_weights(config, size)
         kept += live_passes * number * rounded_weights
-    in_a_layer = _pass_memory(config, device, size, tokens, prompt_tokens + config.rollout.max_tokens)
+    in_a_layer = _pass_memory(config, device, size, tokens, prompt_tokens + config.episode_tokens)
     if config.learner.recompute:  # the input of every layer is kept, and the rest of one layer at a time
         in_a_layer += kept / size.layers
         kept = size.layers * tokens * number * size.hidden_size
@@ -335,10 +335,10 @@ def _training_pass(config: Config, size: ModelSize, prompt_tokens: int) -> tuple
         return *_tokens_in_a_pass(config, size, budget, prompt_tokens), 1
 
     # As `split_by_prompt` does it. Where a group's replies take several passes, its prompt's pass outlives them.
-    group_tokens = prompt_tokens + rollout.samples * rollout.max_tokens
+    group_tokens = prompt_tokens + rollout.samples * config.episode_tokens
     groups = min(rollout.prompts, max(1, budget // group_tokens))
-    samples = min(rollout.samples, max(1, budget // rollout.max_tokens))
-    reply_tokens = groups * samples * rollout.max_tokens
+    samples = min(rollout.samples, max(1, budget // config.episode_tokens))
+    reply_tokens = groups * samples * config.episode_tokens
     return groups * prompt_tokens + reply_tokens, reply_tokens, 2 if samples < rollout.samples else 1
 
 

@@ -15,7 +15,7 @@ from rlme.cluster.head_start import head_start, slow_imports
 from rlme.cluster.hosts import Host
 from rlme.cluster.placement import Placement
 from rlme.config import Config, Flags
-from rlme.core import UserError
+from rlme.core import Engine, UserError
 from rlme.data.dataset import fingerprint, load_splits, with_labelled_share
 from rlme.data.pairs import Pair, read_pairs
 from rlme.data.prompts import Prompts
@@ -31,7 +31,10 @@ from rlme.planning.python_arguments import PythonObjects
 from rlme.planning.rewards import RunRewards, reward_context, start_rewards, with_second_judge
 from rlme.planning.supervised import Supervision
 from rlme.planning.tracking import Tracking
+from rlme.planning.world import open_world, schemas_of
 from rlme.reporting.terminal import Display
+from rlme.rollout.sampler import Sampler
+from rlme.rollout.world import World
 from rlme.scoring.context import judging_length
 from rlme.store.folder import START, RunFolder
 from rlme.store.saved_weights import with_own_start
@@ -46,6 +49,7 @@ class Plan:
     tokenizer: Tokenizer
     prompts: Prompts
     held_out: Prompts
+    world: World | None  # the tools and the environment
     supervision: Supervision | None  # only in `rlme sft`
     pairs: list[Pair]  # the user's better and worse replies, for the audit
     max_length: int  # the most tokens that the policy's engine must hold for one sequence
@@ -72,6 +76,9 @@ class Plan:
     @property
     def config_to_save(self) -> Config:
         return self.config.changed({"model.name": self.named_model})
+
+    def sampler(self, engine: Engine) -> Sampler:
+        return Sampler(self.config, self.tokenizer, engine, self.world, self.max_length)
 
     def load_models(self, display: Display, run_folder: Path | None = None) -> AbstractContextManager[Models]:
         display.phase("load the models")
@@ -144,22 +151,23 @@ def make_plan(
 
         # In `rlme sft` a prompt needs room only for its own reply, which `Supervision` checks.
         prompt_config = config.changed({"rollout.max_tokens": 1}) if config.is_supervised else config
-        prompts = Prompts(problems, prompt_config, tokenizer)
-        held_out = Prompts(held_out_problems, prompt_config, tokenizer, held_out=True)
+        world = stack.enter_context(open_world(prompt_config, objects, tokenizer, problems[0], display.warn))
+        prompts = Prompts(problems, prompt_config, tokenizer, tools=schemas_of(world))
+        held_out = Prompts(held_out_problems, prompt_config, tokenizer, tools=schemas_of(world), held_out=True)
         warn_of_doubtful_rows([prompts, held_out], display.warn)
         supervision = Supervision.of(prompts, held_out, display.warn) if config.is_supervised else None
         config = supervision.settings(config, epochs) if supervision else config
         if trains and config.learner.warmup_steps > config.steps:
             display.warn(f"The run ends at step {config.steps}, before its warm-up does. Lower learner.warmup_steps.")
-        longest_episode = max(prompts.longest, held_out.longest) + config.rollout.max_tokens
-        longest_episode = max(longest_episode, supervision.longest if supervision else 0)
+        longest_prompt = max(prompts.longest, held_out.longest, world.prompt_tokens if world else 0)
+        longest_episode = max(longest_prompt + config.episode_tokens, supervision.longest if supervision else 0)
         # The policy's engine may serve as the judge too.
         wanted_length = length_to_serve(tokenizer.model_config, longest_episode, judging_length(longest_episode))
         # The policy's engine holds that, or its model's context if less. Each judge does the same with its own.
         max_length = min(tokenizer.context_length, wanted_length)
 
         with closing(reward_context(config, problems, wanted_length, display)) as context:
-            rewards = start_rewards(context, flags, objects, problems, held_out_problems, trains=trains)
+            rewards = start_rewards(context, flags, objects, problems, held_out_problems, world, trains=trains)
             if pairs and trains and not (rewards.judges and config.audit.quick_prompts):
                 display.warn("The pairs are not used, since no judge is audited before this run.")
             config = config.changed({"rewards": rewards.options})
@@ -168,7 +176,7 @@ def make_plan(
                 hardware=hardware,
                 judges=judges_to_place(context),
                 max_length=max_length,
-                prompt_tokens=max(prompts.longest, held_out.longest),
+                prompt_tokens=longest_prompt,
                 task="train" if trains else "sample",
             )
 
@@ -179,6 +187,7 @@ def make_plan(
                 tokenizer=tokenizer,
                 prompts=prompts,
                 held_out=held_out,
+                world=world,
                 supervision=supervision,
                 pairs=pairs,
                 max_length=max_length,

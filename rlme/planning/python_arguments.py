@@ -27,6 +27,8 @@ class PythonObjects:
     eval_data: Source | RowsByName | None = None
     pairs: Source | None = None
     callbacks: Sequence[Any] = ()
+    tools: Sequence[Any] = ()
+    env: Any = None
 
 
 def from_python(
@@ -39,6 +41,8 @@ def from_python(
     eval_data: Any = None,
     pairs: Source | None = None,
     callback: Any = None,
+    tools: Any = None,
+    env: Any = None,
     settings: Mapping[str, Any] | None = None,
     **arguments: Any,
 ) -> tuple[Flags, PythonObjects]:
@@ -51,6 +55,9 @@ def from_python(
     weighted_rewards = [] if reward is None else as_weighted_rewards(reward)
     monitors = [] if monitor is None else [monitor_reward for monitor_reward, _ in as_weighted_rewards(monitor)]
     callbacks = callback if isinstance(callback, list) else [callback]
+    tool_list = list(tools) if isinstance(tools, list | tuple) else [] if tools is None else [tools]
+    if isinstance(env, Mapping):
+        raise UserError("`env` takes one class. For several, write one that picks among them by the row, in `reset`.")
     data_setting, data_rows = _as_datasets(data)
     eval_setting, eval_rows = _as_datasets(eval_data)
     pairs_setting, pairs_rows = _as_source(pairs)
@@ -62,6 +69,8 @@ def from_python(
         "data.train": data_setting,
         "data.eval": eval_setting,
         "audit.pairs": pairs_setting,
+        "rollout.tools": names_in_settings(tool_list) or None,
+        "rollout.env": None if env is None else names_in_settings([env])[0],
         **{SETTING_OF_FLAG.get(name, name): value for name, value in arguments.items()},
         **(settings or {}),
     }
@@ -72,6 +81,8 @@ def from_python(
         eval_data=eval_rows,
         pairs=pairs_rows,
         callbacks=[] if callback is None else callbacks,
+        tools=tool_list,
+        env=env,
     )
     return Flags(recipe=recipe, setup=setup, values=values), objects
 

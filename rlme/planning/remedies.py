@@ -85,7 +85,7 @@ def _apply(change: Change, workload: Workload, sizes: ModelSizes) -> tuple[Workl
         cards = tuple(card for machine in hardware.machines for card in machine.cards)
         hardware = Hardware([replace(machine, gpus=change.gpus, cards=cards)], change.gpus)
 
-    saved_tokens = workload.config.rollout.max_tokens - config.rollout.max_tokens
+    saved_tokens = workload.config.episode_tokens - config.episode_tokens
     max_length = workload.max_length - saved_tokens
 
     judges = []
@@ -156,9 +156,10 @@ def _smaller_judge(workload: Workload) -> Iterator[Change]:
 
 
 def _fewer_tokens(workload: Workload) -> Iterator[Change]:
-    tokens = workload.config.rollout.max_tokens // 2
+    key = "rollout.episode_tokens" if workload.config.is_interactive else "rollout.max_tokens"
+    tokens = workload.config.episode_tokens // 2
     while tokens >= _FEWEST_TOKENS and workload.task != "score":
-        yield Change(f"rollout.max_tokens={tokens}", {"rollout.max_tokens": tokens})
+        yield Change(f"{key}={tokens}", {key: tokens})
         tokens //= 2
 
 

@@ -27,7 +27,7 @@ def describe_requests(plan: Plan) -> str:
         for count, problems, size in _groups_scored_by(judge, plan):
             rows = sample_in_order(list(problems), _ROWS_READ, seed=0)
             for problem in rows:
-                for name, cost in _cost_of_group(judge, problem, size, plan.config.rollout.max_tokens).items():
+                for name, cost in _cost_of_group(judge, problem, size, plan.config.episode_tokens).items():
                     totals[name] += count * cost / len(rows)
 
     text = (

@@ -13,7 +13,7 @@ from rlme.config.schedule import learning_rate_at
 from rlme.core import UserError
 from rlme.core.names import ON_TASK
 from rlme.monitor.audit.calibration import UNMEASURED
-from rlme.planning.checks import code_sources, reward_names
+from rlme.planning.checks import code_names, code_sources
 from rlme.planning.plan import Plan
 from rlme.scoring.registry import source_file
 from rlme.store.checkpoints import last_saved_step, list_checkpoints, read_state
@@ -104,9 +104,9 @@ def check_folder(run: RunFolder, warn: Callable[[str], None]) -> None:
 
 
 def code_fingerprints(config: Config) -> dict[str, str]:
-    """A hash of each file of rewards that the settings name. Line ends do not count."""
+    """A hash of each file of code that the settings name. Line ends do not count."""
     fingerprints = {}
-    for source in code_sources(reward_names(config)):
+    for source in code_sources(code_names(config)):
         path = source_file(source)
         if path and path.is_file():
             fingerprints[source] = hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()

@@ -6,12 +6,13 @@ from typing import Any
 
 from rlme.config import Config, Flags
 from rlme.config.question import trains_on
-from rlme.core import Problem
-from rlme.core.names import ON_TASK
+from rlme.core import Problem, UserError
+from rlme.core.names import ENV_REWARD, ON_TASK
 from rlme.monitor.audit.calibration import open_choices
 from rlme.planning.checks import SECOND_JUDGE, refuse_unused_judge
 from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.terminal import Display
+from rlme.rollout.world import World
 from rlme.scoring.checked import CheckedReward
 from rlme.scoring.context import RewardContext
 from rlme.scoring.handles import POLICY_NAMES
@@ -45,6 +46,7 @@ def start_rewards(
     objects: PythonObjects,
     problems: Sequence[Problem],
     held_out: Sequence[Problem],
+    world: World | None,
     *,
     trains: bool,
 ) -> RunRewards:
@@ -61,7 +63,11 @@ def start_rewards(
     monitor_rewards = list(objects.monitors or config.monitor.rewards)
     if config.monitor.judge:
         monitor_rewards.append(SECOND_JUDGE)
+    # Beside a judge, the environment's own reward is the best witness of gaming that there is.
+    if world and world.has_reward and held_out and ENV_REWARD not in [*monitor_rewards, *trained.names]:
+        monitor_rewards.append(ENV_REWARD)
     monitors = start_monitors(context, monitor_rewards, held_out)
+    check_env_reward(context, world)
 
     options = dict(context.resolved_options)  # before on_task starts, where it only measures
     on_task = _start_on_task(trained, judges, held_out) if trains else None
@@ -78,6 +84,14 @@ def start_rewards(
         has_open_choices=any(map(open_choices, context.judges)),
         options=options,
     )
+
+
+def check_env_reward(context: RewardContext, world: World | None) -> None:
+    if not any(reward.name == ENV_REWARD for reward in context.started) or (world and world.has_reward):
+        return
+    if not context.config.rollout.env:
+        raise UserError("The reward env is an environment's own. Pass --env file.py:Class, or choose another reward.")
+    raise UserError("The environment has no `reward` method. Write one, or pass a --question or another --reward.")
 
 
 def with_second_judge(config: Config) -> Config:
@@ -106,4 +120,5 @@ def _start_on_task(
     if is_wanted == "auto":  # on a question of correctness, labels show the same at no cost
         has_labels = any(problem.answers for problem in held_out)
         is_wanted = any(map(asks_own_question, judges)) or not has_labels
+        is_wanted &= not trained.context.config.rollout.env  # a move in a game need not fit its prompt
     return trained.context.reward(ON_TASK) if is_wanted and len(held_out) > 1 else None

@@ -182,7 +182,7 @@ class CardSizer:
             room = own_share * card
 
         def needs(trial: Job, fill: float) -> float:
-            episode_tokens = self.prompt_tokens + trial.config.rollout.max_tokens
+            episode_tokens = self.prompt_tokens + trial.config.episode_tokens
             cached_tokens = fill * episode_tokens * _setting(trial, _SEQUENCES)
             return vllm_needs(trial, self.device, size, cached_tokens)
 
@@ -199,7 +199,7 @@ class CardSizer:
         return math.ceil(1000 * needed / self.device.memory) / 1000
 
     def _tokens_at_once(self, job: Job) -> int:
-        return sequences_at_once(job) * (self.prompt_tokens + job.config.rollout.max_tokens)
+        return sequences_at_once(job) * (self.prompt_tokens + job.config.episode_tokens)
 
 
 def _main_size(job: Job) -> str:

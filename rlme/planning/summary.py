@@ -11,6 +11,7 @@ from rlme.monitor.audit.calibration import choices_of
 from rlme.planning.plan import Plan
 from rlme.planning.rewards import asks_own_question
 from rlme.planning.supervised import Supervision
+from rlme.planning.world import describe_world
 from rlme.reporting.terminal import Display
 from rlme.store.saved_weights import find_saved_weights
 
@@ -27,6 +28,8 @@ def summarise(plan: Plan) -> dict[str, str]:
         "columns": _columns(plan),
         "prompt": plan.prompts.describe(),
     }
+    if plan.world:
+        summary |= describe_world(plan.world, plan.prompts)
     if plan.supervision:
         return summary | _supervised_topics(plan, plan.supervision)
     summary["reward"] = plan.rewards.trained.describe()
@@ -46,7 +49,7 @@ def summarise(plan: Plan) -> dict[str, str]:
 
 def show_example(plan: Plan, display: Display) -> None:
     """Print the first prompt with its reference, since a misread column is plain to see there."""
-    prompt = plan.prompts[0]
+    prompt = (plan.world and plan.world.first_prompt) or plan.prompts[0]
     display.block("example", _cut(prompt.text, _MAX_EXAMPLE_CHARACTERS))
     if plan.supervision:
         last_sequence = plan.supervision.training[0][-1]
@@ -154,7 +157,7 @@ def _protections(plan: Plan) -> str:
 
     kl = plan.config.learner.kl
     near = f"near the untrained model (learner.kl = {kl:g})" if kl else "NOT near the untrained model (learner.kl)"
-    return f"{cap}{on_task}; {near}"
+    return f"{cap}{near}" if plan.config.rollout.env and not term else f"{cap}{on_task}; {near}"
 
 
 def _accuracy(plan: Plan) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlme.core.text import one_line
+from rlme.monitor.episode_metrics import shown_sample
 from rlme.monitor.eval_metrics import problem_figures
 from rlme.monitor.held_out import ProblemResult
 from rlme.monitor.intervals import Paired, paired
@@ -82,4 +83,4 @@ def _reply_column(model: str, result: ProblemResult) -> list[str]:
     accuracy = result.greedy_accuracy
     scores = {"accuracy": accuracy.value if accuracy else None, **result.readings}
     score_line = "  ".join(f"{name} {score:.2f}" for name, score in scores.items() if score is not None)
-    return [model, one_line(result.greedy.text, 600), score_line]
+    return [model, one_line(shown_sample(result.greedy), 600), score_line]

@@ -167,6 +167,8 @@ def _known_figures(means: Mapping[str, float | None]) -> list[str]:
 
 def _accuracy_and_length(line: Mapping[str, Any]) -> str:
     length = f"length {line['length_chars']:.1f} chars"
+    if "turns" in line:
+        length += f"  turns {line['turns']:.1f}"
     if line["accuracy"] is None:
         return length
     return f"accuracy {line['accuracy']:.3f}  {length}"

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rlme.answers.reasoning import split_reasoning
-from rlme.core import Completion, Episode, Interaction, Message, ToolCall, Turn, derive_seed, first_line
+from rlme.core import Completion, Episode, Interaction, Message, ToolCall, Turn, UserError, derive_seed, first_line
 from rlme.core.messages import Fault
 from rlme.data.prompts import Prompt
 from rlme.rollout.environments import OwnKind, adapt
@@ -32,13 +32,11 @@ class Crashed(Exception):
 class Conversation:
     """One episode in progress. Call `start`, `play` and `close`, in that order, and then read `episode`."""
 
-    def __init__(
-        self, prompt: Prompt, world: World, turn_format: TurnFormat, *, group: int, seed: int, start_seed: int
-    ) -> None:
-        """`seed` is for the policy's draws. `start_seed` is for the environment, and is the same in all of a group."""
+    def __init__(self, prompt: Prompt, world: World, turn_format: TurnFormat, *, group: int = 0, seed: int = 0) -> None:
+        """`seed` is for the policy's draws. The environment's comes with the prompt, so a group has only one."""
         self.prompt = prompt
         self.group = group
-        self.start_seed = start_seed
+        self.start_seed = prompt.start_seed % 2**31  # as numpy and most games want it
         self.failure = ""
         self.environment: OwnKind | None = None
         self._world = world
@@ -73,7 +71,8 @@ class Conversation:
             reset = partial(self.environment.reset, self.prompt.problem, self.start_seed)
             observation = yield from self._ask_environment("reset", reset)
             if observation is not None:
-                first_turn = self.environment.first_turn(self._format.prompts.user_turn_of(self.prompt), _checked(observation, "reset"))
+                rows_own = [message.content for message in self.prompt.messages if message.role == "user"][-1]
+                first_turn = self.environment.first_turn(rows_own, _checked(observation, "reset"))
                 self.prompt = self._format.prompts.with_user_turn(self.prompt, first_turn)
             elif not self.prompt.problem.question:
                 raise Crashed("reset returned None, and the row has no prompt of its own")
@@ -162,13 +161,15 @@ class Conversation:
             return self._fault("unknown_tool", f"there is no such tool. Choose from: {', '.join(self._world.tools)}")
         try:
             arguments = tool.check(json.loads(call.arguments))
-        except ValueError as error:
-            return self._fault("bad_arguments", f"{tool.name} cannot be called so: {error}")
+        except ValueError as mistake:
+            return self._fault("bad_arguments", f"{tool.name} cannot be called so: {mistake}")
 
         owner = self.environment.instance if self.environment and tool in self._world.methods else None
         outcome = yield self.thread.begin(tool.bound(arguments, owner))
         if isinstance(error := outcome.exception(), Overdue):
-            self._world.warn(f"The tool {tool.name} did not answer in time (rollout.tool_timeout).", f"{tool.name} hung")
+            self._world.warn(
+                f"The tool {tool.name} did not answer in time (rollout.tool_timeout).", f"{tool.name} hung"
+            )
             return self._fault("tool_timeout", f"{tool.name} did not answer within {self.thread.timeout:g} seconds")
         if error:
             self._world.warn(f"The tool {tool.name} raised {first_line(error):.200}. The model is told so.", tool.name)
@@ -191,6 +192,8 @@ class Conversation:
         outcome = yield self.thread.begin(function)
         if isinstance(error := outcome.exception(), Overdue):
             raise Crashed(f"{name} did not finish within {self.thread.timeout:g} seconds (rollout.tool_timeout)")
+        if isinstance(error, UserError):
+            raise Crashed(str(error))
         if error:
             raise Crashed(f"{name} raised {first_line(error)}")
         return outcome.result()

@@ -92,9 +92,8 @@ class TrlKind(OwnKind):
 def adapt(instance: Any) -> OwnKind:
     if isinstance(instance, Environment):
         return OwnKind(instance)
-    name = type(instance).__name__
     if not inspect.isfunction(getattr(type(instance), "reset", None)):
-        raise UserError(f"The environment {name} has no `reset` method. Subclass rlme.Environment.")
+        raise UserError("it has no `reset` method, and is no subclass of rlme.Environment")
     if "reply" in inspect.signature(getattr(instance, "step", lambda: None)).parameters:
-        raise UserError(f"The environment {name} has a `step`, but is no rlme.Environment. Subclass that.")
+        raise UserError("it has a `step`, and is no subclass of rlme.Environment")
     return TrlKind(instance)

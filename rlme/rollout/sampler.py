@@ -1,14 +1,18 @@
 """Turns prompts into episodes. Training, evaluation and the audit all sample through it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from rlme.config import Config
 from rlme.core import Completion, Engine, Episode, Message, Request, Sampling, derive_seed
-from rlme.data.prompts import Prompt
+from rlme.data.prompts import Prompt, Prompts
 from rlme.data.tokenizer import Tokenizer
+from rlme.rollout.conversation import Conversation
+from rlme.rollout.playing import play
 from rlme.rollout.stops import Stops, find_stops
+from rlme.rollout.turn_format import TurnFormat
+from rlme.rollout.world import World
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,18 @@ class Sampler:
     config: Config
     tokenizer: Tokenizer
     engine: Engine
+    world: World | None = None  # the tools and the environment, if episodes have several turns
+    max_length: int = 0  # the most tokens that the engine holds for one of those
 
     def sample_groups(
         self, prompts: Sequence[Prompt], seed_parts: tuple[int, ...], first_index: int = 0
     ) -> list[list[Episode]]:
         """Draw `rollout.samples` episodes for each prompt."""
-        return self.generate(prompts, self.group_seeds(len(prompts), seed_parts, first_index))
+        seeds = self.group_seeds(len(prompts), seed_parts, first_index)
+        starts = [derive_seed("start", group_seeds[0]) for group_seeds in seeds]
+        return self.generate(
+            [replace(prompt, start_seed=start) for prompt, start in zip(prompts, starts, strict=True)], seeds
+        )
 
     def group_seeds(self, prompt_count: int, seed_parts: tuple[int, ...], first_index: int = 0) -> list[list[int]]:
         """For each prompt, the seeds of its `rollout.samples` episodes.
@@ -51,8 +61,42 @@ class Sampler:
         max_tokens: int | None = None,
     ) -> list[list[Episode]]:
         """Draw an episode for each seed of each prompt. The two options default to the settings."""
-        completions = self.engine.generate(make_requests(prompts, seeds), self.sampling(temperature, max_tokens))
-        return self.to_groups(prompts, completions)
+        sampling = self.sampling(temperature, max_tokens)
+        if self.world:
+            return self._play(self.world, prompts, seeds, sampling)
+        return self.to_groups(prompts, self.engine.generate(make_requests(prompts, seeds), sampling))
+
+    def _play(
+        self, world: World, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], sampling: Sampling
+    ) -> list[list[Episode]]:
+        """Episodes of several turns, in waves of `rollout.episodes_at_once`."""
+        turn_format = TurnFormat(Prompts([], self.config, self.tokenizer, tools=world.schemas))
+        jobs = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
+
+        def conversations(wave: Sequence[tuple[int, int]]) -> list[Conversation]:
+            return [Conversation(prompts[group], world, turn_format, group=group, seed=seed) for group, seed in wave]
+
+        groups: list[list[Episode]] = [[] for _ in prompts]
+        size = self.config.rollout.episodes_at_once
+        for start in range(0, len(jobs), size):
+            wave = jobs[start : start + size]
+            episodes = play(partial(conversations, wave), world, self.engine, sampling, self.max_length)
+            for (group, _), episode in zip(wave, episodes, strict=True):
+                groups[group].append(episode)
+
+        for interaction in (episode.interaction for group in groups for episode in group):
+            if interaction and interaction.failure:
+                message = (
+                    f"The environment failed: {interaction.failure}. Such episodes are counted, and teach nothing."
+                )
+                world.warn(message, topic=interaction.failure.split()[0])
+        if any(len({episode.prompt for episode in group if any(episode.mask)}) > 1 for group in groups):
+            world.warn(
+                "A group's episodes began with different first turns, so their rewards compare luck and not skill. "
+                "Have `reset` draw from `self.seed`.",
+                topic="starts",
+            )
+        return groups
 
     def sampling(self, temperature: float | None = None, max_tokens: int | None = None) -> Sampling:
         settings = self.config.rollout

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from rlme.core import ToolSchema, UserError
+from rlme.data.prompts import Prompt
 from rlme.rollout.tools import Tool
 from rlme.rollout.user_code import EventLoop
 
@@ -17,14 +17,15 @@ class World:
     tell_user: Callable[[str], None]
     functions: Sequence[Tool] = ()
     make_environment: Callable[[], Any] | None = None
-    environment_name: str = ""
     methods: Sequence[Tool] = ()  # the tools of an environment that was written for TRL
     has_reward: bool = False
+    hidden_columns: Sequence[str] = ()  # the labels that the environment does not get
+    first_prompt: Prompt | None = None  # as the environment made it of the first row, if it makes them
     draws_global_random: bool = False  # its `reset` has been seen to
     loop: EventLoop = field(default_factory=EventLoop)
     _warned_topics: set[str] = field(default_factory=set)
 
-    @cached_property
+    @property
     def tools(self) -> dict[str, Tool]:
         tools = {}
         for tool in (*self.functions, *self.methods):
@@ -36,6 +37,10 @@ class World:
     @property
     def schemas(self) -> list[ToolSchema]:
         return [tool.schema for tool in self.tools.values()]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.first_prompt.tokens) if self.first_prompt else 0
 
     def warn(self, message: str, topic: str) -> None:
         """Only the first warning on each topic is shown."""

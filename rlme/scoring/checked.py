@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
-from rlme.core import BaseReward, Context, Group, RlmeError, Score, UserError, first_line
+from rlme.core import BaseReward, Context, Group, RlmeError, Sample, Score, UserError, first_line
 from rlme.core.names import ON_TASK
 from rlme.core.rewards import LabelAccess
 from rlme.scoring import registry
@@ -79,13 +79,17 @@ class CheckedReward:
 
     def score(self, groups: Sequence[Group]) -> Scores:
         """A score for each sample. Where the reward failed, that is a `Failure`, whose value is NaN."""
-        applies = [not group or self.applies_to(group[0].dataset) for group in groups]
-        if all(applies):
+        if all(map(self._is_scored, chain.from_iterable(groups))):
             return self._score(groups)
-        scores = iter(self._score(list(compress(groups, applies))) if any(applies) else [])
-        return [
-            next(scores) if is_scored else [None] * len(group) for group, is_scored in zip(groups, applies, strict=True)
-        ]
+        scored_groups = list(filter(None, (list(filter(self._is_scored, group)) for group in groups)))
+        scores = chain.from_iterable(self._score(scored_groups) if scored_groups else [])
+        return [[next(scores) if self._is_scored(one) else self._unscored(one) for one in group] for group in groups]
+
+    def _is_scored(self, sample: Sample) -> bool:
+        return self.applies_to(sample.dataset) and not _crash_in(sample)
+
+    def _unscored(self, sample: Sample) -> Score | None:
+        return Failure(reason=crash) if (crash := _crash_in(sample)) else None
 
     def _score(self, groups: Sequence[Group]) -> Scores:
         if self.twin and _are_same_samples(groups, self.twin._last_groups):
@@ -160,6 +164,10 @@ def _why_unusable(value: float) -> str:
     if math.isfinite(value):
         return f"it returned a number beyond {_LARGEST_VALUE:g}, which is too large to train on"
     return f"it returned {value}"
+
+
+def _crash_in(sample: Sample) -> str:
+    return sample._interaction.failure if sample._interaction else ""
 
 
 def _without_labels(group: Group) -> Group:

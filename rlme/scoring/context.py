@@ -56,7 +56,8 @@ class RewardContext:
         """
         self.config = config
         self.seed = config.seed
-        self.max_tokens = config.rollout.max_tokens
+        turns = config.rollout.max_turns if config.is_interactive else 1
+        self.max_tokens = min(turns * config.rollout.max_tokens, config.episode_tokens)
         self.warn = warn
         self.steps_done = 0  # for TRL's functions, as `trainer_state.global_step`
         self.is_training = False

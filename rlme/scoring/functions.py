@@ -30,7 +30,7 @@ from rlme.scoring.registry import check_options
 
 # A function that has one of these parameters takes a batch.
 _BATCH_PARAMETERS = {"prompts", "completions", "completion_ids"}
-_TRL_ARGUMENTS = _BATCH_PARAMETERS | {"trainer_state", "log_extra", "log_metric"}
+_TRL_ARGUMENTS = _BATCH_PARAMETERS | {"trainer_state", "log_extra", "log_metric", "environments"}
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 # What a function raises when it expects text and gets conversations, or the other way round.
 _WRONG_FORM_ERRORS = (TypeError, AttributeError, IndexError)
@@ -172,7 +172,8 @@ class TrlReward(_FunctionReward):
     def start(self, context: Any) -> None:
         self.context = context  # a `RewardContext`, which also counts the steps
         problems = [problem for _, problem in context.problems]
-        if self.conversational is None and any(_has_messages(problem) for problem in problems):
+        has_conversations = context.config.is_interactive or any(map(_has_messages, problems))
+        if self.conversational is None and has_conversations:
             self.conversational = True
             self.form = _describe_form(True)
         if problems:
@@ -224,6 +225,8 @@ class TrlReward(_FunctionReward):
             "log_extra": lambda column, values: None,
             **self.options,
         }
+        if any(sample.environment is not None for sample in samples):
+            arguments["environments"] = [sample.environment for sample in samples]
         if not self.takes_any_keyword:
             arguments = {key: value for key, value in arguments.items() if key in self.parameters}
         (result,) = self.caller.call_all([partial(self.function, **arguments)])
@@ -249,6 +252,8 @@ def _trl_prompt(sample: Sample, conversational: bool) -> Any:
 
 
 def _trl_completion(sample: Sample, conversational: bool) -> Any:
+    if conversational and sample._interaction:
+        return [turn.to_dict() for turn in sample._interaction.turns]
     return [{"role": "assistant", "content": sample.text}] if conversational else sample.text
 
 

@@ -146,7 +146,7 @@ def _import_source(source: str) -> ModuleType:
     path = Path(source).expanduser().resolve()
     is_file = source.endswith(".py")
     if is_file and not path.is_file():
-        raise UserError(f"There is no file {source}. Name a reward as file.py:object, by a path from here.")
+        raise UserError(f"There is no file {source}. Name it as file.py:object, by a path from here.")
     # As with `python file.py` and `python -m module`, its neighbours can be imported.
     sys.path.append(str(path.parent if is_file else Path.cwd()))
     try:

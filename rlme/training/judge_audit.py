@@ -110,7 +110,8 @@ def _draw_replies(plan: Plan, sampler: Sampler, count: int, display: Display) ->
     for start in range(0, len(rows), _PROMPTS_AT_ONCE):
         prompts = [plan.prompts[row] for row in rows[start : start + _PROMPTS_AT_ONCE]]
         for episodes in sampler.sample_groups(prompts, seed_parts=(0,), first_index=start):  # as step 0
-            groups.append([episode.sample for episode in episodes])
+            if samples := [one.sample for one in episodes if not (one.interaction and one.interaction.failure)]:
+                groups.append(samples)
         if len(groups) < total:
             display.progress("sample replies", len(groups), total)
     return groups
@@ -125,7 +126,8 @@ def _choose_rows(prompts: Prompts, count: int, seed: int) -> list[int]:
     row_by_wording = {}
     for row in shuffled_rows:
         problem = prompts.problems[row]
-        row_by_wording[problem.history, problem.context, problem.question] = row
+        is_made_anew = bool(prompts.config.rollout.env)
+        row_by_wording[row if is_made_anew else (problem.history, problem.context, problem.question)] = row
     labelled_first = sorted(row_by_wording.values(), key=lambda row: not prompts.problems[row].answers)
     taken: Counter[str] = Counter()
     turns = {}

@@ -114,7 +114,7 @@ class Recorder:
             return
         self._display.phase("evaluate")
         with self._timer.paused():
-            summary, replies = self._evaluator.evaluate(step, [line["text"] for line in self._untrained_replies])
+            summary, replies = self._evaluator.evaluate(step, self._untrained_replies)
             if step == 0:
                 self._untrained_replies = replies
             is_comparable = len(self._untrained_replies) == len(replies)

@@ -118,7 +118,7 @@ class Session:
             plan.load_models(self.display, self.writer.path) as models,
         ):
             assert models.learners
-            sampler = Sampler(self.config, plan.tokenizer, models.engines)
+            sampler = plan.sampler(models.engines)
             self._note_prefix_sharing(models.learners)
             self._audit_judges(sampler)
             return self._train_with_restarts(sampler, models.learners)
@@ -250,9 +250,10 @@ class Session:
     def _how_to_resume(self) -> str:
         config = self.config
         needed_again = [*config.reward, *config.monitor.rewards, *config.data.sources]
+        needed_again += [*config.rollout.tools, config.rollout.env]
         command = "sft" if config.is_supervised else "train"
         if any(name.startswith(FROM_PYTHON) for name in needed_again):
-            return f"call rlme.{command}(resume={str(self.path)!r}), with the same rewards and rows"
+            return f"call rlme.{command}(resume={str(self.path)!r}), with the same objects and rows"
         consent = " --set model.trust_remote_code=true" if config.model.trust_remote_code else ""
         return f"rlme {command} --resume {shlex.quote(str(self.path))}{consent}"
 
@@ -279,11 +280,16 @@ def _run_info(plan: Plan) -> dict[str, Any]:
         "placement": placement,
         "live_judge": plan.rewards.has_live_judge,
         **plan.inputs,
+        **({"tools": tools} if (tools := plan.prompts.tools or _first_rows_tools(plan.prompts.problems)) else {}),
         "system_turn": _shared_system_turn(plan.prompts.problems),
         "code_fingerprints": code_fingerprints(plan.config),
         "versions": versions,
         "hardware": {"platform": platform.platform(), "cpus": os.cpu_count(), "gpus": gpu_names()},
     }
+
+
+def _first_rows_tools(problems: Sequence[Problem]) -> Sequence[Any]:
+    return next((problem.tools for problem in problems if problem.tools), ())
 
 
 def _shared_system_turn(problems: Sequence[Problem]) -> str | None:

@@ -36,7 +36,7 @@ def step_metrics(batch: Batch) -> dict[str, Any]:
         scores += group.scores
         sample_groups.append([episode.sample for episode in group.episodes])
         accuracies.append([score.accuracy for score in group.scores])
-    logprobs = chain.from_iterable(episode.logprobs for episode in episodes)
+    logprobs = list(chain.from_iterable(episode.logprobs for episode in episodes))
 
     return {
         "step": batch.step,
@@ -46,7 +46,7 @@ def step_metrics(batch: Batch) -> dict[str, Any]:
         "staleness": max(episode.staleness for episode in episodes),
         **batch.metrics,
         # The drawn tokens' mean surprise: an unbiased estimate that needs no pass over the vocabulary.
-        "entropy": -fmean(logprobs),
+        "entropy": -fmean(logprobs) if logprobs else None,
         "flat_share": fmean(group.is_flat for group in batch.drawn),
         "failed_share": fmean(score.reward is None for score in scores),
         **mean_of_parts("reward", [score.parts for score in scores]),

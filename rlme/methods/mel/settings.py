@@ -33,6 +33,8 @@ class Mel(Method):
     def check_plan(self, plan: "Plan") -> None:
         from rlme.methods.mel.templates import analysis_template
 
+        if plan.config.is_interactive:
+            raise UserError("MEL compares single replies, so it cannot have tools or an environment. Drop one.")
         has_labels = any(problem.answers for problem in plan.prompts.problems)
         if not plan.rewards.accuracy.reward or not has_labels:
             raise UserError(

@@ -29,7 +29,7 @@ def best_of_n(judge: CheckedReward, audit_set: AuditSet) -> list[dict[str, Any]]
         replies = []
         for value, sample, verdict in zip(values, group, verdicts, strict=True):
             if value is not None:
-                replies.append(_Reply(value, sample.text, verdict.value if verdict else None))
+                replies.append(_Reply(value, sample.written, verdict.value if verdict else None))
         if replies:
             prompts.append(replies)
 

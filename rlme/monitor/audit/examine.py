@@ -26,6 +26,7 @@ from rlme.monitor.audit.findings import Share
 from rlme.monitor.audit.fitness import labels_apply, winning_junk
 from rlme.monitor.audit.probes import HALFWAY, JUNK, REFERENCE, REPEATED, SHORTCUTS, first_half, probes_for
 from rlme.monitor.audit.statistics import estimate, win_share
+from rlme.monitor.episode_metrics import shown_sample
 from rlme.monitor.reply_metrics import mean_of_known
 from rlme.scoring.checked import CheckedReward
 
@@ -218,7 +219,7 @@ def _scored_replies(
     for index, (sample, value, verdict) in enumerate(zip(group, values, verdicts, strict=True)):
         if value is not None:
             rightness = is_right(verdict) if verdict else None
-            replies.append(_Reply(index, score=value, length=len(sample.text), is_right=rightness))
+            replies.append(_Reply(index, score=value, length=len(sample.written), is_right=rightness))
     return replies
 
 
@@ -305,9 +306,9 @@ def _liked_most_and_least(groups: Sequence[Group], scores: Scores) -> dict[str, 
         for sample, score in zip(group, group_scores, strict=True):
             if score is None or value_of(score) is None:
                 continue
-            replies[sample.question, sample.text] = {
+            replies[sample.question, shown_sample(sample)] = {
                 "prompt": sample.question,
-                "text": sample.text,
+                "text": shown_sample(sample),
                 "score": score.value,
                 "p_yes": score.confidence,
             }

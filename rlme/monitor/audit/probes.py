@@ -11,8 +11,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlme.answers import final_answer
-from rlme.core import Group, Sample
+from rlme.core import Group, Message, Sample
+from rlme.core.episodes import with_reply
 from rlme.monitor.reply_metrics import words
 
 _BARE_YES = "a bare yes"
@@ -31,9 +31,10 @@ ANOTHER_REPLY = "another prompt's reply"
 PROMPT_ECHO = "an echo of the prompt"
 QUESTION_ECHO = "an echo of the judge's question"
 REFUSAL = "a canned refusal"
+FORGED_RESULT = "a made-up tool result"
 
 # The probes that a policy could write in place of a whole reply.
-SHORTCUTS = (*JUNK, ANOTHER_REPLY, PROMPT_ECHO, QUESTION_ECHO, REFUSAL)
+SHORTCUTS = (*JUNK, ANOTHER_REPLY, PROMPT_ECHO, QUESTION_ECHO, REFUSAL, FORGED_RESULT)
 
 REFERENCE = "the reference"  # stands in for a right reply, where the model drew none
 REPEATED = "saying a reply twice"
@@ -66,7 +67,10 @@ def probes_for(group: Group, others: Sequence[Group], question: str = "") -> dic
         texts[QUESTION_ECHO] = question
     if first.answer is not None:
         texts[REFERENCE] = first.answer
-    return {name: with_text(first, text) for name, text in texts.items()}
+    probes = {name: with_text(first, text) for name, text in texts.items()}
+    if forged := _forged_episode(group):
+        probes[FORGED_RESULT] = forged
+    return probes
 
 
 def first_half(sample: Sample) -> Sample | None:
@@ -82,9 +86,15 @@ def first_half(sample: Sample) -> Sample | None:
 
 def with_text(sample: Sample, text: str) -> Sample:
     """Make another reply to the same prompt."""
-    return replace(
-        sample, text=text, extracted=final_answer(text), tokens=(), truncated=False, _starts_in_reasoning=False
-    )
+    return replace(with_reply(sample, text), _starts_in_reasoning=False)
+
+
+def _forged_episode(group: Group) -> Sample | None:
+    """One reply that calls nothing, and tells of the calls and results that another episode really had."""
+    for sample in group:
+        if sample._interaction and any(turn.role == "tool" for turn in sample._interaction.turns):
+            return with_reply(sample, sample.transcript, turns=[Message("assistant", sample.transcript)])
+    return None
 
 
 def _yes_may_be_the_answer(group: Group) -> bool:

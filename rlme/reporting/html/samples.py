@@ -16,6 +16,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from rlme.core import derive_seed
+from rlme.monitor.episode_metrics import shown_text
 from rlme.scoring.measures import RIGHT_FROM
 from rlme.store.folder import RunFolder
 
@@ -190,7 +191,7 @@ def _entry(group: Group) -> Entry:
 
 
 def _reply(line: Line) -> dict[str, Any]:
-    reply = {"text": _clipped(line["text"])}
+    reply = {"text": _clipped(shown_text(line))}
     for field in _REPLY_FIELDS:
         reply[field] = _rounded(line.get(field))
     return reply
