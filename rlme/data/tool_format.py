@@ -109,12 +109,14 @@ class ToolFormat:
         call = Message("assistant", "", (DUMMY_CALL,))
         try:
             prompt = self._render([_QUESTION], finished=False)
+            if _DESCRIPTION not in prompt:
+                return "drops tools"
             with_words = self._render([_QUESTION, Message("assistant", "DUMMYREPLY")], finished=True)
             with_call = self._render([_QUESTION, call], finished=True)
             with_result = self._render([_QUESTION, call, _RESULT], finished=False)
         except (TemplateError, TypeError):
             return "refuses tools"
-        if _DESCRIPTION not in prompt or "SECONDVALUE" not in with_call or _RESULT.content not in with_result:
+        if "SECONDVALUE" not in with_call or _RESULT.content not in with_result:
             return "drops tools"
 
         self._syntax = learn_call_syntax(*(text.partition(_QUESTION.content)[2] for text in (with_call, with_words)))

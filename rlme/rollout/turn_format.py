@@ -121,7 +121,8 @@ class TurnFormat:
         if ending := re.search("|".join(map(re.escape, self._endings)) or "(?!)", before_answers):
             return before_answers[: ending.end()], ending[0]
         # gpt-oss closes an earlier turn with a token that ends no reply.
-        if token := self._tokenizer.find_control_token(before_answers) if not reply.tool_calls else "":
+        is_plain_turn = not reply.tool_calls or self._tokenizer.tool_format.plain_reason
+        if is_plain_turn and (token := self._tokenizer.find_control_token(before_answers)):
             return before_answers.partition(token)[0] + token, token
         finished = self.prompts.render_finished([_DUMMY_QUESTION, reply]).rpartition(_DUMMY_WORDS)[2]
         return shared_start(finished.rstrip(), before_answers), ""

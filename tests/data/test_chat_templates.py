@@ -1,13 +1,11 @@
 """The chat templates that real models ship with, as TRL keeps them, on a tiny tokenizer."""
 
-import re
 from functools import cache
-from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
+from episodes import CONTROL_TOKEN, save_template
+from episodes import TEMPLATE_NAMES as NAMES
 from helpers import config_for
-from tiny import make_tokenizer
 
 import rlme
 from rlme.answers.reasoning import opens_reasoning, split_reasoning
@@ -18,11 +16,8 @@ from rlme.rollout.sampler import Sampler
 from rlme.rollout.stops import find_stops
 from rlme.scoring.handles import make_handle
 
-TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 FAMILIES = ("llama3", "qwen2_5", "qwen3", "gemma", "mistral", "phi", "gptoss", "smollm")
-NAMES = [path.stem for path in sorted(TEMPLATES.glob("*.jinja")) if not path.stem.endswith("_training")]
 TAKE_NO_SYSTEM_TURN = ("gemma", "mistral_v3")
-CONTROL_TOKEN = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|THINK)\]")
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = "<|channel|>final<|message|>"
@@ -33,18 +28,7 @@ NEXT = "<|end|><|start|>assistant"
 def model(tmp_path_factory):
     """`model("gptoss")` is a folder with that template and its control tokens, and no weights."""
 
-    @cache
-    def folder(name):
-        path = tmp_path_factory.mktemp(name)
-        tokenizer = make_tokenizer(bos=True)
-        tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
-        tokenizer.add_tokens(sorted(set(CONTROL_TOKEN.findall(tokenizer.chat_template))), special_tokens=True)
-        tokenizer.add_special_tokens({"eos_token": "</s>"})
-        tokenizer.save_pretrained(path)
-        (path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 1, "max_position_embeddings": 9999}')
-        return str(path)
-
-    return folder
+    return cache(lambda name: save_template(tmp_path_factory.mktemp(name), name))
 
 
 open_tokenizer = cache(Tokenizer)
