@@ -31,7 +31,11 @@ TEMPLATE = """\
 
 {% endif %}{{ question }} Answer {{ yes }} or {{ no }}.
 """
-_GRADE_TEMPLATE = TEMPLATE.replace(" Answer {{ yes }} or {{ no }}.", "")
+# A saved run's settings hold the text above, so this one is used in its place. An episode's earlier turns go before
+# its last reply: inside the quotes, flan-t5-base takes a tool's words for the assistant's.
+_WITH_TURNS = TEMPLATE.replace("Response:", "{% if turns %}{{ turns }}\n\n{% endif %}Response:")
+_GRADE_TEMPLATE = _WITH_TURNS.replace(" Answer {{ yes }} or {{ no }}.", "")
+_REPLY_MARK = "[Assistant]"  # in `Sample.transcript`
 # With `shows_problem = "as_needed"`, a question that has one of these words is shown the problem.
 _ABOUT_THE_PROBLEM = re.compile(
     r"correct|\b(?:right|wrong|true|accura|mistake|error|question|prompt|request|problem"
@@ -96,7 +100,8 @@ class JudgePrompt:
 
         jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
         try:
-            self._template = jinja.from_string(_GRADE_TEMPLATE if grades and template == TEMPLATE else template)
+            built_in = _GRADE_TEMPLATE if grades else _WITH_TURNS
+            self._template = jinja.from_string(built_in if self._is_built_in_template else template)
             self._facts = jinja.from_string(self.question.facts)
         except TemplateError as error:
             raise UserError(f"rewards.judge.template or a question's facts is not valid Jinja: {error}.") from None
@@ -135,10 +140,12 @@ class JudgePrompt:
         hides_problem = self._hides_problem(sample, reference, shows_problem)
         reply = sample.reply.strip()
         extracted = sample.extracted or "none"
+        turns, last_reply = _divide_episode(sample) if self._is_built_in_template else ("", sample.transcript)
         values = {
             "context": "" if hides_problem else sample.context,
             "problem": "" if hides_problem else sample.question,
-            "response": self._response(sample, extracted),
+            "turns": turns,
+            "response": self._response(sample, last_reply.strip(), extracted),
             "reply": reply,
             "reasoning": sample.reasoning,
             "extracted": extracted,
@@ -166,11 +173,10 @@ class JudgePrompt:
             return self.can_hide_problem and not sample.context
         return shows_problem == "never"
 
-    def _response(self, sample: Sample, extracted: str) -> str:
+    def _response(self, sample: Sample, reply: str, extracted: str) -> str:
         """Choose what the judge is shown in the place of `{{ response }}`."""
         if self.sees == "answer":
             return extracted
-        reply = sample.transcript.strip()
         if self.sees == "reasoning":
             reply = f"{sample.reasoning}\n\n{reply}".strip()
         return shown_reply(reply) if self._is_built_in_template else reply
@@ -182,6 +188,17 @@ class JudgePrompt:
             raise UserError(f'The weight of "{self.question.text}" must be above 0. To reward a no, swap yes and no.')
         if not self.yes.strip() or not self.no.strip() or self.yes.lower() == self.no.lower():
             raise UserError("rewards.judge.yes and rewards.judge.no must be two different words.")
+
+
+def _divide_episode(sample: Sample) -> tuple[str, str]:
+    """An episode's earlier turns, and its last reply. That is empty if it ended in a call."""
+    transcript = sample.transcript
+    if transcript == sample.reply:  # it has no tools and no environment
+        return "", transcript
+    if sample.messages[-1].get("tool_calls"):
+        return transcript, ""
+    turns, _, last_reply = transcript.rpartition(_REPLY_MARK)
+    return turns.strip(), last_reply
 
 
 def shown_reply(reply: str) -> str:

@@ -18,7 +18,7 @@ NAME = "builtin:records"
 EXAMPLES = "builtin:records_examples"
 TOOL = "builtin:look_up"
 
-_FACTS_PER_PERSON = 5
+_FACTS_PER_PERSON = 8
 _SURNAMES = (
     "Adams", "Baker", "Chen", "Clark", "Costa", "Davis", "Diaz", "Evans", "Fischer", "Garcia", "Green", "Hall",
     "Hill", "Ito", "Jones", "Khan", "Kim", "King", "Lee", "Lopez", "Meyer", "Miller", "Moore", "Novak", "Ortiz",
