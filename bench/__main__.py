@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from bench import work
+from bench import agents, work
 from bench.gpu import GpuBench
 from bench.growth import growth
 from bench.trial import TrialFailed, trial
@@ -21,7 +21,7 @@ from bench.turns import against_trl, judge_against_verifier, spread
 from rlme.engines.choice import gpu_names
 from rlme.models.architectures import quiet_transformers
 
-_PARTS = ("small", *work.FIXED_SIZES, "judged", "sampling", "judging", "help", "growth", "gpu")
+_PARTS = ("small", *work.FIXED_SIZES, "judged", "turns", "tools", "sampling", "judging", "help", "growth", "gpu")
 
 
 class Bench:
@@ -37,6 +37,10 @@ class Bench:
             return GpuBench(self.folder).run()
         if part == "judged":
             return judge_against_verifier(self.turns, self.folder)
+        if part == "turns":
+            return agents.turns_against_one(self.turns)
+        if part == "tools":
+            return agents.tool_task_against_trl(self.turns, self.folder)
         if part in ("small", *work.FIXED_SIZES):
             return against_trl(part, self.settings(part), self.turns, self.folder)
         return getattr(self, part)()
@@ -79,7 +83,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(_PARTS)}; else all")
-    parser.add_argument("--repeats", type=int, default=3, help="turns that each side takes at the first four parts")
+    parser.add_argument("--repeats", type=int, default=3, help="turns that each side takes at the first six parts")
     parser.add_argument("--steps", type=int, default=40, help="of the small part; 4 leaves out the whole run")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(_PARTS):

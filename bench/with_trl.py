@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.chat_template_utils import qwen3_template
 
 import rlme
 from bench.work import Settings, chance, config_of, prompts_in_order
-from rlme.config import Config
+from rlme.config import Config, Flags, resolve
+from rlme.data.records_task import look_up
 
 _HAS_GPU = torch.cuda.is_available()
 _LARGEST_MICRO_BATCH = 32  # replies
@@ -45,10 +47,12 @@ class Clock(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.steps.append({"began": time.time()})
 
-    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         """Rewards are called as sampling ends. This one adds nothing."""
         self.steps[-1]["seconds/sample"] = time.time() - self.steps[-1]["began"]
         self.steps[-1]["length_tokens"] = fmean(map(len, completion_ids))
+        if not isinstance(completions[0], str):
+            self.steps[-1]["tool_calls"] = fmean(sum(turn["role"] == "tool" for turn in one) for one in completions)
         return [0.0] * len(completion_ids)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -63,6 +67,18 @@ def train(settings: Settings, choice: Mapping[str, Any], out: str) -> dict[str, 
     trainer.train()
     trainer.save_model(out)
     return {"steps": clock.steps, "first_step_began": clock.steps[0]["began"]}
+
+
+def train_with_tool(settings: Settings, micro_batch: int) -> dict[str, Any]:
+    """The setup `records`. TRL reads calls in rlme's plain format with its parser for Qwen3, whose form is the same."""
+    config = resolve(Flags(recipe="rlvr", setup="records", values={**settings, "model.dtype": "float32"}))
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    tokenizer.response_template = qwen3_template
+    with tempfile.TemporaryDirectory() as out:
+        choice = {"micro_batch": micro_batch, "sampler": "generate"}
+        trainer, clock = _trainer(config, choice, out, tools=[look_up], processing_class=tokenizer)
+        trainer.train()
+    return {"steps": clock.steps}
 
 
 def time_sampling(settings: Settings, sampler: str) -> dict[str, Any]:
@@ -156,7 +172,8 @@ def _trainer(config: Config, choice: Mapping[str, Any], out: str, reward: Any = 
         per_device_train_batch_size=choice["micro_batch"],
         gradient_accumulation_steps=rollout.prompts * rollout.samples // choice["micro_batch"],
         num_generations=rollout.samples,
-        max_completion_length=rollout.max_tokens,
+        max_completion_length=rollout.max_tokens + (rollout.result_tokens if config.is_interactive else 0),
+        max_tool_calling_iterations=rollout.max_turns - 1,
         shuffle_dataset=False,
         max_steps=config.steps,
         seed=config.seed,
@@ -173,7 +190,12 @@ def _trainer(config: Config, choice: Mapping[str, Any], out: str, reward: Any = 
         disable_tqdm=True,
         **SAMPLERS[choice["sampler"]],
     )
-    rows = [{"prompt": prompt.text, "answer": "".join(prompt.problem.answers)} for prompt in prompts_in_order(config)]
+    rows = []
+    for prompt in prompts_in_order(config):
+        messages = [message.to_dict() for message in prompt.messages]
+        rows.append(
+            {"prompt": messages if config.is_interactive else prompt.text, "answer": "".join(prompt.problem.answers)}
+        )
     reward = reward or (rlme.for_trl("verifiable") if "verifiable" in config.reward else chance)
     lora = LoraConfig(
         r=config.model.lora_rank, lora_alpha=config.model.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"

@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from results import collapse, own_job, warm_start
+from results import collapse, own_job, records, warm_start
 from rlme import Run
 from rlme.reporting.comparison import Comparison
 from rlme.reporting.plots import plot_runs
@@ -72,6 +72,8 @@ def _table(name: str) -> list[list[str]]:
         return collapse.collapse_table(kept_runs(name))
     if name == "warm_start":
         return warm_start.table()
+    if name == "records":
+        return records.table()
     if name == "replay":
         return collapse.replay_table({experiment: kept_runs(experiment) for experiment in _FIGURES})
     return Comparison(gather(kept_runs(name))).table()

@@ -1,0 +1,58 @@
+"""The built-in task with a tool: a warm start, and then RL with labels and without."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import rlme
+
+FIGURES = Path(__file__).with_name("records.jsonl")
+SEEDS = (1, 2, 3)  # settings were chosen on seed 100
+_RECIPES = {"rlvr": "`verifiable`", "rlme": "A judge, with no labels"}
+
+
+def train(out: Path, seed: int) -> dict[str, Any]:
+    data = {"data.seed": seed}
+    began = time.monotonic()
+    warm = rlme.sft(
+        setup="records",
+        data="builtin:records_examples",
+        seed=seed,
+        out=out / f"sft-seed{seed}",
+        settings=data | {"eval.size": 16},
+    )
+    warm_seconds = time.monotonic() - began
+
+    figures: dict[str, Any] = {"seed": seed}
+    for recipe in _RECIPES:
+        began = time.monotonic()
+        settings = data | {"eval.every": 0}
+        run = rlme.train(
+            setup="records", recipe=recipe, model=warm, seed=seed, out=out / f"{recipe}-seed{seed}", settings=settings
+        )
+        figures[recipe] = {
+            "before": run.evals[0]["accuracy"],
+            "after": run.evals[-1]["accuracy"],
+            "verdict": run.info["verdict"]["outcome"],
+            "minutes": round((warm_seconds + time.monotonic() - began) / 60, 1),
+        }
+    return figures
+
+
+def keep_figures(out: Path) -> None:
+    FIGURES.write_text("")
+    for seed in SEEDS:
+        line = json.dumps(train(out, seed))
+        FIGURES.write_text(f"{FIGURES.read_text()}{line}\n")
+
+
+def table() -> list[list[str]]:
+    rows = [["Reward", "Seed", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]]
+    lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
+    for recipe, reward in _RECIPES.items():
+        for line in lines:
+            run = line[recipe]
+            accuracies = [f"{run['before']:.3f}", f"{run['after']:.3f}"]
+            rows.append([reward, str(line["seed"]), *accuracies, run["verdict"], f"{run['minutes']:.0f}"])
+    return rows
