@@ -19,6 +19,7 @@ EXAMPLES = "builtin:records_examples"
 TOOL = "builtin:look_up"
 
 _FACTS_PER_PERSON = 8
+_ODDS_IN_EXAMPLES = (5, 1, 1, 1, 1, 1, 1, 1)
 _SURNAMES = (
     "Adams", "Baker", "Chen", "Clark", "Costa", "Davis", "Diaz", "Evans", "Fischer", "Garcia", "Green", "Hall",
     "Hill", "Ito", "Jones", "Khan", "Kim", "King", "Lee", "Lopez", "Meyer", "Miller", "Moore", "Novak", "Ortiz",
@@ -45,7 +46,10 @@ def record_rows(size: int, seed: int, *, held_out: bool) -> list[dict[str, Any]]
 
 
 def example_rows(size: int, seed: int, *, held_out: bool) -> list[dict[str, Any]]:
-    """Conversations for a warm start. They end in any one of a record's numbers, so they teach only the form."""
+    """Conversations for a warm start. They teach only the form, since their number is picked without the question.
+
+    It is most often the record's first. With even odds, the model's habit of copying would decide its greedy reply.
+    """
     rng = random.Random(derive_seed("examples", seed, held_out))
     rows = []
     for fact in _draw_asked_facts(size, derive_seed("examples", seed), held_out):
@@ -53,7 +57,7 @@ def example_rows(size: int, seed: int, *, held_out: bool) -> list[dict[str, Any]
             Message("user", fact.question()),
             Message("assistant", "", (ToolCall.of("look_up", {"person": fact.person}),)),
             Message("tool", look_up(fact.person), name="look_up"),
-            Message("assistant", str(rng.choice(_facts_of(fact.person)).number)),
+            Message("assistant", str(rng.choices(_facts_of(fact.person), _ODDS_IN_EXAMPLES)[0].number)),
         ]
         rows.append({"messages": [message.to_dict() for message in messages]})
     return rows

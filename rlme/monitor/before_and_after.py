@@ -69,7 +69,7 @@ class BeforeAndAfter:
     def example_texts(self) -> list[dict[str, str]]:
         """Those pairs as run.json holds them."""
         return [
-            {"prompt": question_of(new), "before": shown_text(old), "after": shown_text(new)}
+            {"prompt": question_of(new), "before": shown_text(old, brief=True), "after": shown_text(new, brief=True)}
             for old, new in self.examples
         ]
 

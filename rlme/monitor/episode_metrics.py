@@ -6,9 +6,11 @@ from typing import Any, get_args
 
 from rlme.core import Message, Sample
 from rlme.core.messages import Fault, write_transcript
+from rlme.core.text import one_line
 from rlme.data.conversations import read_conversation
 
 FAULTS: tuple[Fault, ...] = get_args(Fault)
+_BRIEF = 80  # characters
 
 Line = Mapping[str, Any]  # of rollouts.jsonl or eval_rollouts.jsonl
 
@@ -56,13 +58,20 @@ def turns_of(line: Line) -> list[Message]:
     return messages[replies[-line["turns"]] :]
 
 
-def shown_text(line: Line) -> str:
-    """A reply, or an episode's whole transcript, for a person to read."""
-    return write_transcript(map(Message.to_dict, turns_of(line))) if "messages" in line else line["text"]
+def shown_text(line: Line, *, brief: bool = False) -> str:
+    """A reply, or an episode's transcript, for a person to read. A `brief` one has only the start of each result."""
+    if "messages" not in line:
+        return line["text"]
+    turns = turns_of(line)
+    if brief:
+        turns = [
+            turn._replace(content=one_line(turn.content, _BRIEF)) if turn.role == "tool" else turn for turn in turns
+        ]
+    return write_transcript(map(Message.to_dict, turns))
 
 
 def shown_sample(sample: Sample) -> str:
-    return shown_text({"text": sample.text, **episode_fields(sample)})
+    return shown_text({"text": sample.text, **episode_fields(sample)}, brief=True)
 
 
 def length_of(line: Line) -> int:

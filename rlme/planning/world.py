@@ -94,7 +94,7 @@ def describe_world(world: World, prompts: Prompts) -> dict[str, str]:
         lines["env"] = short_name(rollout.env) + hidden
     lines["episodes"] = (
         f"up to {rollout.max_turns} turns (rollout.max_turns) and {prompts.config.episode_tokens} tokens, "
-        f"with results cut at {rollout.result_tokens}"
+        f"with results cut at {rollout.result_tokens}; any judge reads the earlier turns too"
     )
     if TurnFormat(prompts).rewrites_earlier_turns:
         lines["episodes"] += "; earlier turns stay as they were drawn, though the chat template would rewrite them"
