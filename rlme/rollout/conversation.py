@@ -95,6 +95,8 @@ class Conversation:
 
     def close(self) -> Waiting[None]:
         """Only the first call closes the environment."""
+        if self._is_closed and self.thread.last_call and not self.thread.last_call.done():
+            yield self.thread.last_call  # an interrupt came while it was closing
         close = self.environment.close if self.environment and not self._is_closed else None
         self._is_closed = True
         try:

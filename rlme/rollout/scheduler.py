@@ -81,6 +81,8 @@ class Scheduler:
                 self._resume(number, call)
 
     def _resume(self, number: int, outcome: Any) -> None:
+        if self._stop.is_set():  # another thread is closing the environments
+            return
         try:
             awaited = self._live[number].send(outcome)
         except StopIteration:

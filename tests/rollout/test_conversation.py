@@ -175,7 +175,9 @@ def test_a_failed_reset_is_refused_at_the_start_and_counted_later(model, counter
         play_scripts(model, [["stop"]], env=counter, problems=problems[1:])
 
 
-def test_ctrl_c_closes_every_environment(model, counter):
+def test_ctrl_c_closes_every_environment(model, counter, request):
+    old_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, old_handler))
     with pytest.raises(KeyboardInterrupt):
         play_scripts(model, [["go"], ["hang"], ["go", "interrupt"], ["stop"]], env=counter)
     assert len(counter.closed) == 5  # one was only tried

@@ -110,7 +110,7 @@ def test_shared_prefixes_run_on_the_fused_kernel_with_the_plain_paths_gradient(m
         return gradient(learner, random_groups(0, 2, 8, 300 if HAS_GPU else 30))
 
     fused_kernel = SDPBackend.EFFICIENT_ATTENTION if HAS_GPU else SDPBackend.FLASH_ATTENTION
-    monkeypatch.setattr("rlme.models.tree._KERNELS", [fused_kernel])
+    monkeypatch.setattr("rlme.models.tree.MASKED_KERNELS", [fused_kernel])
     exact = gradient_with(False, "float32")
     assert relative_error(gradient_with(True, "float32"), exact) < 1e-3
     rounding_error = relative_error(gradient_with(False, "bfloat16"), exact)
