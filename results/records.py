@@ -18,6 +18,7 @@ def train(out: Path, seed: int) -> dict[str, Any]:
     warm = rlme.sft(
         setup="records",
         data="builtin:records_examples",
+        steps=24,
         seed=seed,
         out=out / f"sft-seed{seed}",
         settings=data | {"eval.size": 16},

@@ -16,6 +16,7 @@ from rlme.monitor.held_out import HeldOutSet, ProblemResult
 from rlme.monitor.reply_metrics import reply_fields
 from rlme.planning.eval_models import EvalModel, find_eval_models, warn_if_incomparable
 from rlme.planning.python_arguments import PythonObjects
+from rlme.planning.world import describe_world
 from rlme.reporting.charts import check_picture
 from rlme.reporting.differences import Difference
 from rlme.reporting.scoreboard import Entry, draw_radar, table
@@ -113,6 +114,8 @@ def _summary(model: EvalModel, options: EvalOptions) -> dict[str, str]:
         "prompt": first_dataset.prompts.describe(),
         "replies": f"a greedy one{sampled}, of up to {config.rollout.max_tokens} tokens (--max-tokens)",
     }
+    if model.world:
+        summary |= describe_world(model.world, first_dataset.prompts)
     if monitors := _describe_monitors(first_dataset):
         summary["monitor"] = "; ".join(monitors.values())
     return summary
@@ -140,7 +143,8 @@ def _evaluate(model: EvalModel, dataset: str, sampler: Sampler, samples: int, di
     figures = summarise_results(results)
     truncated = figures["truncated_share"].value
     if truncated > 0.5:
-        display.warn(f"{model.name}: {truncated:.0%} of the replies to {dataset} hit the cap. Raise --max-tokens.")
+        limits = "rollout.max_turns or --max-tokens" if model.world else "--max-tokens"
+        display.warn(f"{model.name}: {truncated:.0%} of the replies to {dataset} hit the cap. Raise {limits}.")
     for measure in (held_out.accuracy, *held_out.monitors.values()):
         reward = measure.reward
         if reward and reward.last_failure:

@@ -5,7 +5,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from rlme.core import Message, ToolCall, ToolSchema, UserError
@@ -35,7 +36,20 @@ def read_conversation(location: str, cell: Any) -> list[Message] | None:
     cell = parse_structure(cell, openings=("[{",))
     if not is_conversation(cell):
         return None
-    return [_read_message(location, entry) for entry in cell]
+    is_padded = "tool_calls" in cell[0]  # see `_without_padding`
+    return [_read_message(location, entry, is_padded) for entry in _with_results_in_order(cell)]
+
+
+def _with_results_in_order(entries: list[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Results may be listed as they arrived. From here on, only their order matches them to their calls."""
+    call_ids: list[Any] = []
+    for are_results, run in groupby(entries, key=lambda entry: bool(entry.get("tool_call_id"))):
+        turns = list(run)
+        if are_results and all(turn["tool_call_id"] in call_ids for turn in turns):
+            turns.sort(key=lambda turn: call_ids.index(turn["tool_call_id"]))
+        calls = turns[-1].get("tool_calls")
+        call_ids = [call.get("id") for call in calls if isinstance(call, Mapping)] if isinstance(calls, list) else []
+        yield from turns
 
 
 def read_transcript(cell: Any) -> list[Message] | None:
@@ -104,12 +118,12 @@ def _is_message(entry: Any) -> bool:
     return isinstance(entry, Mapping) and ("role" in entry or "from" in entry)
 
 
-def _read_message(location: str, entry: Mapping[str, Any]) -> Message:
+def _read_message(location: str, entry: Mapping[str, Any], is_padded: bool) -> Message:
     """Read a message with `role` and `content`, or with ShareGPT's `from` and `value`."""
     role = str(entry.get("role") or entry.get("from")).lower()
     content = entry.get("content", entry.get("value"))
     if role == "function_call":  # ShareGPT's
-        return Message("assistant", "", _read_calls(location, content))
+        return Message("assistant", "", _read_calls(location, content, is_padded))
     role = _OTHER_ROLES.get(role, role)
     if role == "tool":
         is_structure = isinstance(content, Mapping) or (isinstance(content, list) and not _has_text_parts(content))
@@ -117,7 +131,7 @@ def _read_message(location: str, entry: Mapping[str, Any]) -> Message:
             json.dumps(content, ensure_ascii=False, default=str) if is_structure else _content_text(location, content)
         )
         return Message(role, result, name=str(entry.get("name") or ""))
-    calls = _read_calls(location, entry.get("tool_calls") or entry.get("function_call") or [])
+    calls = _read_calls(location, entry.get("tool_calls") or entry.get("function_call") or [], is_padded)
     return Message(role, _content_text(location, content), calls)
 
 
@@ -125,7 +139,7 @@ def _has_text_parts(content: list[Any]) -> bool:
     return any(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in content)
 
 
-def _read_calls(location: str, cell: Any) -> tuple[ToolCall, ...]:
+def _read_calls(location: str, cell: Any, is_padded: bool) -> tuple[ToolCall, ...]:
     """Calls as transformers has them, or as OpenAI does, with their arguments as JSON text."""
     entries = parse_structure(cell, openings=("[", "{"))
     calls = []
@@ -133,7 +147,7 @@ def _read_calls(location: str, cell: Any) -> tuple[ToolCall, ...]:
         for entry in entries if isinstance(entries, list) else [entries]:
             function = (entry.get("function") or entry) if isinstance(entry, Mapping) else {}
             arguments = function.get("arguments") or function.get("parameters") or {}
-            calls.append(checked_call(function.get("name"), _without_padding(arguments)))
+            calls.append(checked_call(function.get("name"), _without_padding(arguments) if is_padded else arguments))
     except (AttributeError, ValueError) as error:
         raise UserError(
             f"{location} has a tool call that cannot be read: {error}. Give each a `name` and its `arguments`."

@@ -87,17 +87,17 @@ class EvalModel:
         problems_by_source = {name: self._load_dataset(source, size) for name, source in sources.items()}
         problems_by_source = problems_by_source or self._load_own_held_out()
         first_problem = next(iter(problems_by_source.values()))[0]
-        self._world = resources.enter_context(
+        self.world = resources.enter_context(
             open_world(self.config, objects, self._tokenizer, first_problem, self._display.warn)
         )
         prompts_by_source = {}
         for source, problems in problems_by_source.items():
             problems = sample_in_order(problems, size or len(problems), seed=0)
             prompts_by_source[source] = Prompts(
-                problems, self.config, self._tokenizer, tools=schemas_of(self._world), held_out=True
+                problems, self.config, self._tokenizer, tools=schemas_of(self.world), held_out=True
             )
         self._longest_prompt = max(prompts.longest for prompts in prompts_by_source.values())
-        self._longest_prompt = max(self._longest_prompt, self._world.prompt_tokens if self._world else 0)
+        self._longest_prompt = max(self._longest_prompt, self.world.prompt_tokens if self.world else 0)
         longest_episode = self._longest_prompt + self.config.episode_tokens
 
         judging_config = self.config
@@ -106,11 +106,11 @@ class EvalModel:
         context = RewardContext(judging_config, [], self._display.warn, engine_length=judging_length(longest_episode))
         self._context = resources.enter_context(closing(context))
         monitors = list(objects.monitors or self.config.monitor.rewards)
-        if self._world and self._world.has_reward:
+        if self.world and self.world.has_reward:
             monitors.append(ENV_REWARD)
         for source, prompts in prompts_by_source.items():
             self.datasets[source] = self._held_out_set(source, prompts, monitors)
-        check_env_reward(self._context, self._world)
+        check_env_reward(self._context, self.world)
 
         self.config, self.engine_reason = choose_engine(
             self.config,
@@ -132,14 +132,14 @@ class EvalModel:
         with load_models(placement, self._context, on_ray=on_ray, on_cluster=hardware.is_cluster) as models:
             if adapters:
                 models.engines.load(adapters)
-            yield Sampler(self.config, self._tokenizer, models.engines, self._world, self._max_length)
+            yield Sampler(self.config, self._tokenizer, models.engines, self.world, self._max_length)
 
     @property
     def _max_length(self) -> int:
         """The most tokens that the engine must hold for one sequence."""
         needed = self._longest_prompt + self.config.episode_tokens
         wanted = max(dataset.prompts.max_episode_tokens for dataset in self.datasets.values())
-        if self._world:  # as much as in training, since an environment's other prompts may be longer
+        if self.world:  # as much as in training, since an environment's other prompts may be longer
             wanted = max(wanted, judging_length(needed))
         return min(self._tokenizer.context_length, length_to_serve(self._tokenizer.model_config, needed, wanted))
 
@@ -248,6 +248,10 @@ def warn_if_incomparable(models: Sequence[EvalModel], display: Display) -> None:
             display.warn(f"The models meet different problems in {source}. To compare them, give one file as --data.")
     if len({model.config.rollout.max_tokens for model in models}) > 1:
         display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
+    for key in ("tools", "env", "max_turns", "result_tokens", "episode_tokens"):
+        is_in_use = any(model.config.is_interactive for model in models)
+        if is_in_use and len({str(getattr(model.config.rollout, key)) for model in models}) > 1:
+            display.warn(f"The models differ in rollout.{key}, so they do not play alike. Give all one, with --set.")
 
 
 def _ignore_warning(message: str) -> None:

@@ -15,7 +15,7 @@ from rlme.planning.checks import code_sources
 from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.terminal import Display
 from rlme.rollout.conversation import Conversation
-from rlme.rollout.playing import started
+from rlme.rollout.playing import tried
 from rlme.rollout.tools import Tool
 from rlme.rollout.turn_format import TurnFormat
 from rlme.rollout.world import World
@@ -65,9 +65,7 @@ def open_tools(config: Config, tokenizer: Tokenizer, display: Display) -> Iterat
         if make_environment and not (isinstance(make_environment, type) and issubclass(make_environment, Environment)):
             prompts = Prompts([Problem(question="Hello")], config, tokenizer)
             owner = replace(world, make_environment=make_environment)
-            (session,) = stack.enter_context(
-                started(lambda: [Conversation(prompts[0], owner, TurnFormat(prompts))], owner)
-            )
+            session = stack.enter_context(tried(lambda: Conversation(prompts[0], owner, TurnFormat(prompts)), owner))
             if session.failure:
                 display.warn(f"The environment's tools are left out, since with no row its {session.failure}.")
             elif session.environment:
@@ -120,7 +118,7 @@ def _try_environment(world: World, config: Config, tokenizer: Tokenizer, problem
     """Reset one and close it. That shows its tools, whether it has a reward, and how long its first turn is."""
     prompts = Prompts([problem], config, tokenizer)
     turn_format = TurnFormat(prompts)
-    with started(lambda: [Conversation(prompts[0], world, turn_format)], world) as (trial,):
+    with tried(lambda: Conversation(prompts[0], world, turn_format), world) as trial:
         hidden = trial.environment.hidden_columns(problem) if trial.environment else []
         if trial.failure or not trial.environment:
             raise UserError(

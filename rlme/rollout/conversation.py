@@ -30,7 +30,7 @@ class Crashed(Exception):
 
 
 class Conversation:
-    """One episode in progress. Call `start`, `play` and `close`, in that order, and then read `episode`."""
+    """One episode in progress. Call `begin_reset`, `play` and `close`, in that order, and then read `episode`."""
 
     def __init__(self, prompt: Prompt, world: World, turn_format: TurnFormat, *, group: int = 0, seed: int = 0) -> None:
         """`seed` is for the policy's draws. The environment's comes with the prompt, so a group has only one."""
@@ -39,6 +39,7 @@ class Conversation:
         self.start_seed = prompt.start_seed % 2**31  # as numpy and most games want it
         self.failure = ""
         self.environment: OwnKind | None = None
+        self.reset_call: Call | None = None
         self._world = world
         self._format = turn_format
         self._settings = turn_format.prompts.config.rollout
@@ -56,20 +57,24 @@ class Conversation:
         self._is_closed = False
         self._max_length = 0
 
-    def start(self) -> Waiting[None]:
-        """Make and reset the environment, which may give the user's first turn."""
-        make_environment = self._world.make_environment
-        if not make_environment:
-            return
+    def begin_reset(self) -> None:
+        """Begin to make and reset the environment, on the episode's thread."""
 
-        def make() -> None:
+        def make_and_reset(make_environment: Callable[[], Any]) -> Any:
             self.environment = adapt(make_environment())
+            return self.environment.reset(self.prompt, self.start_seed)
 
+        if self._world.make_environment:
+            self.reset_call = self.thread.begin(partial(make_and_reset, self._world.make_environment))
+
+    def finish_reset(self) -> Waiting[None]:
+        """Wait for that, unless it has been waited for. The environment may give the user's first turn."""
+        call, self.reset_call = self.reset_call, None
+        if not call:
+            return
         try:
-            yield from self._ask_environment("its constructor", make)
+            observation = self._result_of("reset", (yield call))
             assert self.environment
-            reset = partial(self.environment.reset, self.prompt.problem, self.start_seed)
-            observation = yield from self._ask_environment("reset", reset)
             if observation is not None:
                 rows_own = [message.content for message in self.prompt.messages if message.role == "user"][-1]
                 first_turn = self.environment.first_turn(rows_own, _checked(observation, "reset"))
@@ -81,6 +86,7 @@ class Conversation:
 
     def play(self, max_length: int) -> Waiting[None]:
         """Take turns until the policy or the environment ends the episode, or a limit does."""
+        yield from self.finish_reset()
         self._max_length = min(max_length, len(self.prompt.tokens) + self._format.prompts.config.episode_tokens)
         if self._room < 1:
             self.failure = f"its first turn makes a prompt of {len(self.prompt.tokens)} tokens, which leaves no room"
@@ -113,10 +119,12 @@ class Conversation:
             is_last = number == self._settings.max_turns or self._room < 1
 
             if reply.error or reply.message.tool_calls:
-                if is_last:  # it would never see the results
-                    self._faults += ["malformed_call"] if reply.error else []
+                # The policy would never see the last turn's results, but an environment may be changed by its calls.
+                if is_last and not (reply.error or self._world.methods):
                     return
                 answers = yield from self._run_calls(reply)
+                if is_last:
+                    return
             else:
                 answers = yield from self._step_environment(reply)
                 self._has_ended = not answers
@@ -168,15 +176,16 @@ class Conversation:
 
         owner = self.environment.instance if self.environment and tool in self._world.methods else None
         outcome = yield self.thread.begin(tool.bound(arguments, owner))
-        if isinstance(error := outcome.exception(), Overdue):
+        if isinstance(outcome.exception(), Overdue):
             self._world.warn(
                 f"The tool {tool.name} did not answer in time (rollout.tool_timeout).", f"{tool.name} hung"
             )
             return self._fault("tool_timeout", f"{tool.name} did not answer within {self.thread.timeout:g} seconds")
-        if error:
+        try:
+            return result_text(outcome.result())
+        except Exception as error:  # its own, or that of a result which cannot be written
             self._world.warn(f"The tool {tool.name} raised {first_line(error):.200}. The model is told so.", tool.name)
             return self._fault("tool_error", f"{tool.name} raised {type(error).__name__}: {error}")
-        return result_text(outcome.result())
 
     def _fault(self, fault: Fault, explanation: str) -> str:
         self._faults.append(fault)
@@ -191,7 +200,9 @@ class Conversation:
         return [] if observation is None else [Message("user", _checked(observation, "step"))]
 
     def _ask_environment(self, name: str, function: Callable[[], Any]) -> Waiting[Any]:
-        outcome = yield self.thread.begin(function)
+        return self._result_of(name, (yield self.thread.begin(function)))
+
+    def _result_of(self, name: str, outcome: Call) -> Any:
         if isinstance(error := outcome.exception(), Overdue):
             raise Crashed(f"{name} did not finish within {self.thread.timeout:g} seconds (rollout.tool_timeout)")
         if isinstance(error, UserError):

@@ -1,11 +1,12 @@
 """Gives the two kinds of environment one face: `rlme.Environment`, and a class for TRL's `environment_factory`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlme.core import Environment, Problem, UserError
 from rlme.core.rows import protected
+from rlme.data.prompts import Prompt
 
 _TRL_HOOKS = ("reset", "get_reward")
 
@@ -18,9 +19,12 @@ class OwnKind:
     def __init__(self, instance: Any) -> None:
         self.instance = instance
 
-    def reset(self, problem: Problem, seed: int) -> Any:
+    def reset(self, prompt: Prompt, seed: int) -> Any:
         self.instance.seed = seed
-        return self.instance.reset(protected(problem.row, without=self.hidden_columns(problem)))
+        return self.instance.reset(self._row_of(prompt.problem))
+
+    def _row_of(self, problem: Problem) -> Mapping[str, Any]:
+        return protected(problem.row, without=self.hidden_columns(problem))
 
     def hidden_columns(self, problem: Problem) -> list[str]:
         """The row's labels, but for those that it asks for."""
@@ -54,9 +58,11 @@ class TrlKind(OwnKind):
 
     reward_name = "get_reward"
 
-    def reset(self, problem: Problem, seed: int) -> Any:
+    def reset(self, prompt: Prompt, seed: int) -> Any:
         parameters = inspect.signature(self.instance.reset).parameters
-        columns = dict(protected(problem.row, without=self.hidden_columns(problem)))
+        columns = dict(self._row_of(prompt.problem))
+        if self._names("prompt"):
+            columns.setdefault("prompt", [message.to_dict() for message in prompt.messages])
         if "seed" in parameters:
             columns.setdefault("seed", seed)
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -64,10 +70,13 @@ class TrlKind(OwnKind):
         return self.instance.reset(**columns)
 
     def hidden_columns(self, problem: Problem) -> list[str]:
-        """Such a class asks for a column by naming it in `reset`: as a parameter, or as in `kwargs["answer"]`."""
-        reset = inspect.unwrap(self.instance.reset)
-        named = [*inspect.signature(reset).parameters, *reset.__code__.co_consts]
-        return [column for column in super().hidden_columns(problem) if column not in named]
+        return [column for column in super().hidden_columns(problem) if not self._names(column)]
+
+    def _names(self, column: str) -> bool:
+        """Such a class asks for a column as a parameter of `reset`, or as in `kwargs["answer"]` in any method."""
+        methods = [method for _, method in inspect.getmembers(type(self.instance), inspect.isfunction)]
+        is_a_constant = any(column in inspect.unwrap(method).__code__.co_consts for method in methods)
+        return is_a_constant or column in inspect.signature(self.instance.reset).parameters
 
     def first_turn(self, rows_own: str, observation: str) -> str:
         return rows_own + observation

@@ -18,6 +18,7 @@ from rlme.rollout.scheduler import Scheduler
 from rlme.rollout.world import World
 
 _SECONDS_TO_FINISH_A_CALL = 1  # after an interrupt, before its environment is closed all the same
+_SECONDS_TO_RESET = 1  # a slower one joins the others later
 
 MakeConversations = Callable[[], list[Conversation]]
 
@@ -41,12 +42,14 @@ def play(make: MakeConversations, world: World, engine: Engine, sampling: Sampli
             wait_together(futures)
         finally:
             stop.set()
+    if world.loop.was_blocked:
+        world.warn("An async tool blocked all the others. Use `await` in it, or make it a plain `def`.", topic="loop")
     return [conversation.episode for conversation in conversations]
 
 
 @contextmanager
 def started(make: MakeConversations, world: World) -> Iterator[list[Conversation]]:
-    """Conversations whose environments have been reset. All are closed when the block ends, however it does.
+    """Conversations whose environments are being reset. All are closed when the block ends, however it does.
 
     They are reset side by side, unless they draw from the global random numbers, as those for TRL often
     do. Those can be seeded for only one at a time.
@@ -54,7 +57,9 @@ def started(make: MakeConversations, world: World) -> Iterator[list[Conversation
     if not world.draws_global_random:
         with _closing(make()) as conversations:
             state_before = _global_random_state()
-            Scheduler().run(conversation.start() for conversation in conversations)
+            for conversation in conversations:
+                conversation.begin_reset()
+            wait([one.reset_call for one in conversations if one.reset_call], _SECONDS_TO_RESET)
             world.draws_global_random = _global_random_state() != state_before
             if not world.draws_global_random:
                 yield conversations
@@ -64,8 +69,19 @@ def started(make: MakeConversations, world: World) -> Iterator[list[Conversation
         for conversation in conversations:
             random.seed(conversation.start_seed)
             numpy.random.seed(conversation.start_seed)
-            Scheduler().run([conversation.start()])
+            conversation.begin_reset()
+            Scheduler().run([conversation.finish_reset()])
         yield conversations
+
+
+@contextmanager
+def tried(make: Callable[[], Conversation], world: World) -> Iterator[Conversation]:
+    """One conversation whose environment has been reset, however long that took."""
+    state_before = _global_random_state()
+    with started(lambda: [make()], world) as (conversation,):
+        Scheduler().run([conversation.finish_reset()])
+        world.draws_global_random |= _global_random_state() != state_before
+        yield conversation
 
 
 @contextmanager

@@ -30,8 +30,14 @@ class Tool:
             for name, parameter in inspect.signature(function).parameters.items()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
-        self._types = self._read_types()
-        self.schema = self._describe()
+        try:
+            self._types = self._read_types()
+            self.schema = self._describe()
+        except (NameError, PydanticUserError) as error:
+            raise UserError(
+                f"The tool {self.name} has a type that a model cannot write ({first_line(error):.120}). "
+                "Use str, int, float, bool, list, dict or Literal."
+            ) from None
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments in their declared types. It raises `ValueError`, with words for the model."""
@@ -41,7 +47,12 @@ class Tool:
         for name, parameter in self._parameters.items():
             if name not in arguments and parameter.default is parameter.empty:
                 raise ValueError(f"{name} is missing")
-        return {name: self._convert(name, value) for name, value in arguments.items()}
+        converted = {name: self._convert(name, value) for name, value in arguments.items()}
+        for name, value in converted.items():
+            choices = self.schema["function"]["parameters"]["properties"][name].get("enum")
+            if choices and value is not None and value not in choices and arguments[name] not in choices:
+                raise ValueError(f"{name} must be one of {json.dumps(choices)}")
+        return converted
 
     def bound(self, arguments: Mapping[str, Any], owner: Any = None) -> Callable[[], Any]:
         """The call, ready to run. A method is taken from its `owner`, which is the episode's own environment."""
@@ -57,43 +68,40 @@ class Tool:
 
     def _read_types(self) -> dict[str, TypeAdapter[Any]]:
         """Each is checked inside a list, since pydantic takes no config for a bare dataclass."""
-        try:
-            hints = get_type_hints(self.function, include_extras=True)
-            for name, parameter in self._parameters.items():
-                if name not in hints or parameter.kind == parameter.POSITIONAL_ONLY:
-                    raise UserError(f"The tool {self.name} needs a name and a type for `{name}`, as in `{name}: str`.")
-            list_types: dict[str, Any] = {name: GenericAlias(list, hints[name]) for name in self._parameters}
-            return {name: TypeAdapter(list_type, config=_LENIENT) for name, list_type in list_types.items()}
-        except (NameError, PydanticUserError) as error:
-            raise UserError(
-                f"The tool {self.name} has a type that a model cannot write ({first_line(error):.120}). "
-                "Use str, int, float, bool, list, dict or Literal."
-            ) from None
+        hints = get_type_hints(self.function, include_extras=True)
+        for name, parameter in self._parameters.items():
+            if name not in hints or parameter.kind == parameter.POSITIONAL_ONLY:
+                raise UserError(f"The tool {self.name} needs a name and a type for `{name}`, as in `{name}: str`.")
+        list_types: dict[str, Any] = {name: GenericAlias(list, hints[name]) for name in self._parameters}
+        return {name: TypeAdapter(list_type, config=_LENIENT) for name, list_type in list_types.items()}
 
     def _describe(self) -> ToolSchema:
         """As transformers and TRL do. Unlike them, it also takes a docstring that lists no arguments."""
-        from transformers.utils.chat_template_utils import (
-            DocstringParsingException,
-            TypeHintParsingException,
-            get_json_schema,
-        )
+        from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-        with suppress(DocstringParsingException, TypeHintParsingException):
-            return get_json_schema(self.function)
-        parameters: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
-        for name, parameter in self._parameters.items():
-            schema = self._types[name].json_schema()
-            parameters["properties"][name] = {**schema["items"], "description": ""}
-            if "$defs" in schema:
-                parameters.setdefault("$defs", {}).update(schema["$defs"])
-            if parameter.default is parameter.empty:
-                parameters["required"].append(name)
-        function = {"name": self.name, "description": inspect.getdoc(self.function), "parameters": parameters}
-        return {"type": "function", "function": function}
+        try:
+            schema = get_json_schema(self.function)
+        except (DocstringParsingException, TypeHintParsingException, ValueError):
+            required = [name for name, parameter in self._parameters.items() if parameter.default is parameter.empty]
+            parameters = {"type": "object", "properties": {}, "required": required}
+            function = {"name": self.name, "description": inspect.getdoc(self.function), "parameters": parameters}
+            schema = {"type": "function", "function": function}
+
+        parameters = schema["function"]["parameters"]
+        for name, adapter in self._types.items():
+            found = parameters["properties"].get(name, {"type": "object"})
+            if found.get("type") == "object":  # transformers calls all that it does not know so, an Enum too
+                described = adapter.json_schema()
+                definitions = described.get("$defs", {})
+                own = definitions.pop(described["items"].get("$ref", "").rpartition("/")[2], described["items"])
+                parameters["properties"][name] = own | {"description": found.get("description", "")}
+                if definitions:
+                    parameters.setdefault("$defs", {}).update(definitions)
+        return schema
 
 
 def result_text(result: Any) -> str:
     if isinstance(result, dict | list):
         with suppress(TypeError, ValueError):
-            return json.dumps(result, ensure_ascii=False)
+            return json.dumps(result, ensure_ascii=False, default=str)
     return str(result)

@@ -9,7 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+_SECONDS_TO_ANSWER = 0.25
 
 
 class Overdue(BaseException):
@@ -20,8 +23,10 @@ class EventLoop:
     """One loop serves all the async code of a run, since a client binds to the loop that it first runs on."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._run, daemon=True).start()
+        self.was_blocked = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_suspect = False
+        self._lock = threading.Lock()
 
     def begin(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def wait() -> Any:
@@ -30,14 +35,36 @@ class EventLoop:
             except (SystemExit, KeyboardInterrupt) as error:  # it would end the loop itself
                 raise RuntimeError(f"it raised {type(error).__name__}") from None
 
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        return asyncio.run_coroutine_threadsafe(wait(), self._working_loop())
+
+    def cancel(self, task: Future[Any]) -> None:
+        task.cancel()
+        self._is_suspect = True
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop = None
 
-    def _run(self) -> None:
-        self._loop.run_forever()
-        self._loop.close()
+    def _working_loop(self) -> asyncio.AbstractEventLoop:
+        """Async code that blocks, as `time.sleep` does, would hold up all later calls. They get a new loop."""
+        with self._lock:
+            if self._loop and self._is_suspect:
+                has_answered = threading.Event()
+                self._loop.call_soon_threadsafe(has_answered.set)
+                if not has_answered.wait(_SECONDS_TO_ANSWER):
+                    self.was_blocked = True
+                    self.close()
+            self._is_suspect = False
+            if not self._loop:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_run_and_close, args=[self._loop], daemon=True).start()
+            return self._loop
+
+
+def _run_and_close(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    loop.close()
 
 
 class Call(Future[Any]):
@@ -58,10 +85,12 @@ class Call(Future[Any]):
                 result = self._function()
                 if inspect.isawaitable(result):
                     task = loop.begin(result)
-                    self._stop = task.cancel
+                    self._stop = partial(loop.cancel, task)
                     result = task.result()
-            except BaseException as error:  # `sys.exit` too
+            except Exception as error:
                 self.set_exception(error)
+            except BaseException as error:  # such as of `sys.exit`, which must not end the run
+                self.set_exception(RuntimeError(type(error).__name__))
             else:
                 self.set_result(result)
 

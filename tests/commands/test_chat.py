@@ -3,7 +3,7 @@ import io
 import pytest
 
 import rlme
-from rlme.commands import chat as chat_command
+from rlme.commands import speaker
 from rlme.core.terminal_text import printable
 from rlme.engines.transformers_engine import TransformersEngine
 
@@ -61,8 +61,8 @@ def test_on_a_terminal_it_is_a_conversation_that_is_streamed(chat, tiny, monkeyp
 
 
 def test_half_a_character_or_half_a_stop_is_held_back():
-    assert chat_command._without_unsure_end("caf\ufffd", ()) == "caf"
-    assert chat_command._without_unsure_end("Yes.\nUs", ("\nUser:",)) == "Yes."
+    assert speaker._without_unsure_end("caf\ufffd", ()) == "caf"
+    assert speaker._without_unsure_end("Yes.\nUs", ("\nUser:",)) == "Yes."
 
 
 def test_mistakes_are_refused(chat, tiny, monkeypatch):

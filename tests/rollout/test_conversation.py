@@ -1,6 +1,8 @@
 """What happens inside an episode: tools, environments, limits and faults. The policy follows a script."""
 
 import asyncio
+import datetime
+import enum
 import os
 import random
 import signal
@@ -301,3 +303,65 @@ def test_a_tools_schema_is_that_of_transformers_and_a_plain_docstring_will_do():
     parameters = Tool(search).schema["function"]["parameters"]
     assert (parameters["properties"]["words"]["items"], parameters["required"]) == ({"type": "string"}, ["words"])
     assert Tool(search).check({"words": '["a", 1]', "limit": "2"}) == {"words": ["a", "1"], "limit": 2}
+
+
+def test_a_schema_shows_what_the_check_will_take():
+    class Unit(enum.Enum):
+        METRE = "m"
+
+    def convert(unit: Unit, day: datetime.date, to: str) -> str:
+        """Convert.
+
+        Args:
+            unit: From.
+            day: When.
+            to: To (choices: ["km", "mi"])
+        """
+
+    tool = Tool(convert)
+    shown = tool.schema["function"]["parameters"]["properties"]
+    assert (shown["unit"]["enum"], shown["day"]["type"]) == (["m"], "string")
+    assert tool.check({"unit": "m", "day": "2020-01-01", "to": "km"})["unit"] is Unit.METRE
+    with pytest.raises(ValueError, match="to must be one of"):
+        tool.check({"unit": "m", "day": "2020-01-01", "to": "ft"})
+
+
+def test_a_result_that_cannot_be_written_and_async_code_that_blocks_cost_only_their_own_calls(model):
+    async def act(blocks: bool) -> int:
+        """Misbehave."""
+        threading.Event().wait(30 * blocks)
+        return 7
+
+    def power() -> int:
+        """Too many digits for `str`."""
+        return 2**20000
+
+    warnings = []
+    script = [call("act", blocks=True), call("act", blocks=False), call("power"), "Done."]
+    [episode] = play_scripts(model, [script], {"rollout.tool_timeout": 1}, tools=[act, power], warnings=warnings)
+    assert (episode.interaction.faults, results_of(episode)[1]) == (("tool_timeout", "tool_error"), "7")
+    assert "blocked all the others" in warnings[-1]
+
+
+def test_one_slow_reset_holds_no_other_episode_up(model):
+    has_stepped = threading.Event()
+
+    class Slow(rlme.Environment):
+        def reset(self, row):
+            return str(not row or has_stepped.wait(20))
+
+        def step(self, reply):
+            has_stepped.set()
+
+    problems = [Problem(question="Quick."), Problem(question="Slow.", row={"is_slow": True})]
+    with scripted_sampler(model, [["Done."]], env=Slow, problems=problems) as (sampler, prompts):
+        assert [episode.sample.question for (episode,) in sampler.greedy(list(prompts))] == ["True", "True"]
+
+
+def test_a_class_for_trl_gets_its_prompt_and_its_last_turns_calls(model):
+    class WithPrompt(TrlGame):
+        def reset(self, prompt, **kwargs):
+            self.prompt = prompt
+
+    [episode] = play_scripts(model, [[call("guess", row=3)]], {"rollout.max_turns": 1}, env=WithPrompt)
+    assert (episode.sample.environment.prompt[-1]["content"], episode.sample.env_reward) == ("How many?", 1)

@@ -44,7 +44,10 @@ def test_an_episode_masks_exactly_what_the_policy_wrote(sampler, prompts):
     episode = sampler.to_episode(prompts[0], Completion((20, 21, END), (-1.0, -2.0, -3.0), "stop"))
     assert episode.tokens == (*prompts[0].tokens, 20, 21, END)
     assert episode.mask == (False,) * len(prompts[0].tokens) + (True,) * 3
-    assert episode.messages == (Message("user", "What is 0 + 1?"), ("assistant", sampler.tokenizer.decode((20, 21))))
+    assert episode.messages == (
+        Message("user", "What is 0 + 1?"),
+        Message("assistant", sampler.tokenizer.decode((20, 21))),
+    )
     assert (episode.sample.tokens, episode.truncated) == ((20, 21, END), False)
 
 

@@ -27,6 +27,7 @@ from rlme.rewards import Concise, Judge
 import rlme
 from rlme.algorithms.batch import Batch
 from rlme.core import EpisodeScore, ScoredGroup
+from rlme.data.conversations import read_conversation
 from rlme.learner.learner import Learner
 from rlme.monitor.audit.probes import FORGED_RESULT, probes_for
 from rlme.monitor.reply_metrics import reply_fields
@@ -323,3 +324,16 @@ def test_mistakes_are_refused_before_any_model_loads(train, tiny, no_weights, ar
 def test_a_model_with_no_chat_template_is_refused(train, tiny, no_weights):
     with pytest.raises(rlme.UserError, match="need a chat template"):
         train(model=tiny(chat=False), tools=[add])
+
+
+def test_results_are_matched_to_their_calls_and_only_padding_is_dropped():
+    calls = [{"id": key, "function": {"name": "get", "arguments": {"key": key, "more": None}}} for key in "ab"]
+    results = [{"role": "tool", "tool_call_id": key, "content": key.upper()} for key in "ba"]
+    turns = [{"role": "user", "content": "Ask?"}, {"role": "assistant", "tool_calls": calls}, *results]
+    _, reply, *answers = read_conversation("A row", turns)
+    assert ([answer.content for answer in answers], reply.tool_calls[0].arguments) == (
+        ["A", "B"],
+        '{"key": "a", "more": null}',
+    )
+    padded = [{"tool_calls": None} | turn for turn in turns]
+    assert read_conversation("A row", padded)[1].tool_calls[0].arguments == '{"key": "a"}'
