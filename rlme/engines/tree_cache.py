@@ -6,9 +6,10 @@ share all of their work. Unlike in `GroupKVCache`, the paths need not grow in st
 pass, one episode may read a tool's result while the others write a token each.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,15 @@ from rlme.models.tree import MASKED_KERNELS
 
 _ROOT = -1
 _SPARE_SHARE = 0.5  # of room, when a tensor has to grow
+_MANY_TOKENS = 16
+
+
+class _Block(NamedTuple):
+    """New nodes whose attention is computed in one call."""
+
+    queries: slice
+    keys: Tensor | None  # the nodes that any of them sees; None is all
+    mask: Tensor  # [query head of one key head * query, key]: 0 where a key is seen, and otherwise minus infinity
 
 
 class TreeCache:
@@ -37,6 +47,7 @@ class TreeCache:
         self._layers: dict[LayerId, Tensor] = {}  # [key or value, head, node, dim]
         self._on_path: dict[int, Tensor] = {}  # for each episode: [node], True on its path
         self._adders: list[int] = []  # the episode that added each new node
+        self._blocks: dict[int | None, list[_Block]] = {}  # of the new nodes, by the layer's window
 
     def copy(self) -> "TreeCache":
         """A tree with the same nodes and no episodes. It gets tensors of its own when it first grows."""
@@ -75,39 +86,56 @@ class TreeCache:
         size = len(self.tokens)
         cache = self._layers[layer] = _with_room(self._layers.get(layer, keys_and_values[:, :, :0]), 2, size)
         cache[:, :, self.computed : size] = keys_and_values
-        key, value = cache[:, None, :, :size]
-        queries_per_key = query.shape[1] // key.shape[1]
+        if options.window not in self._blocks:
+            self._blocks[options.window] = self._split_into_blocks(options.window, keys_and_values, query)
 
-        if not options.has_fused_kernel:
-            key, value = (heads.repeat_interleave(queries_per_key, 1) for heads in (key, value))
-            return unfused_attention(query, key, value, self._mask(options.window, 1, query), options)
-        # The query heads that share a key head go as rows of that one, so that its keys are read once.
-        rows = query.reshape(1, key.shape[1], -1, query.shape[-1])
-        mask = self._mask(options.window, queries_per_key, query)
-        return scaled_dot_product_attention(rows, key, value, mask, scale=options.scale).reshape(query.shape)
-
-    def begin_pass(self) -> None:
-        self._masks: dict[tuple[int | None, int], Tensor] = {}  # most layers have the same
+        outputs = []
+        for block in self._blocks[options.window]:
+            seen = cache[:, :, :size] if block.keys is None else cache.index_select(2, block.keys)
+            outputs.append(_attention(query[:, :, block.queries], *seen[:, None], block.mask, options))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
 
     def end_pass(self, states: Tensor) -> None:
         self.states = _with_room(self.states if self.computed else states[:0], 0, len(self.tokens))
         self.states[self.computed : len(self.tokens)] = states
         self.computed = len(self.tokens)
         self._adders = []
-        self._masks = {}
+        self._blocks = {}
 
-    def _mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor:
-        """[repeat * new node, node]: 0 for a new node's ancestors and itself, and otherwise minus infinity."""
-        if (window, repeats) not in self._masks:
-            size = len(self.tokens)
-            on_path = torch.stack([_with_room(self._on_path[episode], 0, size)[:size] for episode in self._adders])
-            is_visible = on_path.tril(self.computed)
-            if window:
-                depths = torch.tensor(self.depths)
-                is_visible &= depths > depths[self.computed :, None] - window
-            mask = torch.where(to_device(is_visible, like.device), 0.0, -torch.inf).to(like.dtype)
-            self._masks[window, repeats] = mask.repeat(repeats, 1)
-        return self._masks[window, repeats]
+    def _split_into_blocks(self, window: int | None, keys_and_values: Tensor, query: Tensor) -> list[_Block]:
+        """An episode that reads many tokens gets a copy of its own keys. For a few, masking the others is cheaper."""
+        size = len(self.tokens)
+        on_path = {episode: _with_room(self._on_path[episode], 0, size)[:size] for episode in self._adders}
+        is_visible = torch.stack([on_path[episode] for episode in self._adders]).tril(self.computed)  # [new, node]
+        if window:
+            depths = torch.tensor(self.depths)
+            is_visible &= depths > depths[self.computed :, None] - window
+
+        counts = Counter(self._adders)
+        queries_per_key = query.shape[1] // keys_and_values.shape[1]
+        blocks = []
+        start = 0
+        for reader, run in groupby(self._adders, lambda episode: episode if counts[episode] >= _MANY_TOKENS else None):
+            queries = slice(start, start + len(list(run)))
+            start = queries.stop
+            visible = is_visible[queries]
+            keys = None
+            if reader is not None:
+                keys = visible.any(0).nonzero()[:, 0]
+                visible = visible[:, keys]
+                keys = to_device(keys, query.device)
+            mask = torch.where(to_device(visible, query.device), 0.0, -torch.inf).to(query.dtype)
+            blocks.append(_Block(queries, keys, mask.repeat(queries_per_key, 1)))
+        return blocks
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    if not options.has_fused_kernel:
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))
+        return unfused_attention(query, key, value, mask[: query.shape[2]], options)
+    # The query heads that share a key head go as rows of that one, so that its keys are read once.
+    rows = query.reshape(1, key.shape[1], -1, query.shape[-1])
+    return scaled_dot_product_attention(rows, key, value, mask, scale=options.scale).reshape(query.shape)
 
 
 def compute_new_nodes(model: Any, trees: Sequence[TreeCache]) -> None:
@@ -119,7 +147,6 @@ def compute_new_nodes(model: Any, trees: Sequence[TreeCache]) -> None:
     positions: list[int] = []
     counts = []
     for tree in trees:
-        tree.begin_pass()
         tokens += tree.tokens[tree.computed :]
         positions += tree.depths[tree.computed :]
         counts.append(len(tree.tokens) - tree.computed)
