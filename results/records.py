@@ -8,7 +8,7 @@ from typing import Any
 import rlme
 
 FIGURES = Path(__file__).with_name("records.jsonl")
-SEEDS = (1, 2, 3)  # settings were chosen on seed 100
+SEEDS = (1,)  # settings were chosen on seed 100
 _RECIPES = {"rlvr": "`verifiable`", "rlme": "A judge, with no labels"}
 
 
