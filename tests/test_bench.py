@@ -28,6 +28,7 @@ def in_this_process(monkeypatch):
     return failing
 
 
+@pytest.mark.slow
 def test_both_sides_give_their_figures_and_trl_gets_the_micro_batch_that_fits(in_this_process, monkeypatch, tmp_path):
     from trl import GRPOTrainer
 

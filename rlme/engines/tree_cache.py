@@ -92,7 +92,8 @@ class TreeCache:
         outputs = []
         for block in self._blocks[options.window]:
             seen = cache[:, :, :size] if block.keys is None else cache.index_select(2, block.keys)
-            outputs.append(_attention(query[:, :, block.queries], *seen[:, None], block.mask, options))
+            key, value = seen[:, None]
+            outputs.append(_attention(query[:, :, block.queries], key, value, block.mask, options))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
 
     def end_pass(self, states: Tensor) -> None:

@@ -81,6 +81,7 @@ def deaths(run):
     return [warning for warning in run.info["warnings"] if "died" in warning]
 
 
+@pytest.mark.slow
 def test_killed_engines_are_replaced_and_redo_all_that_was_queued_with_the_same_weights(train, tiny, monkeypatch):
     arguments = {"settings": {"rollout.overlap": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 6}
     whole = train(**arguments)
@@ -92,6 +93,7 @@ def test_killed_engines_are_replaced_and_redo_all_that_was_queued_with_the_same_
     assert re.fullmatch("The rollout worker 1 died during (sampling|the weight sync), and is being replaced.", rollout)
 
 
+@pytest.mark.slow
 def test_the_learners_process_restarts_from_a_checkpoint_with_its_guests(train, tiny, monkeypatch):
     arguments = {"settings": {"checkpoint.every": 2}, "reward": ["judge", "random"], "judge": tiny("t5"), "steps": 4}
     whole = train(**arguments)
@@ -104,6 +106,7 @@ def test_the_learners_process_restarts_from_a_checkpoint_with_its_guests(train, 
     ]
 
 
+@pytest.mark.slow
 def test_an_engine_draws_ahead_while_another_is_held_up(tiny):
     config = config_for(tiny(), {"rollout.engine": "transformers", "rollout.workers": 2})
     sampling = Sampling(max_tokens=4, temperature=1.0, stop=())
