@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from results import collapse, own_job, records, warm_start, xquad
-from results.publish import ROOT, keep_metrics, write_pages
+from results import collapse, own_job, xquad
+from results.publish import ROOT, SCRIPTS, keep_metrics, write_pages
 
 # Seed 0, of the runs and of the data, is the one that settings were tuned on.
 _FRESH = "--seed 1 --set data.seed=1"
@@ -17,7 +17,7 @@ EXPERIMENTS = {
     "mel": f"grpo mel --seeds 1 {_FRESH} --steps 40",
     "looped": f"grpo looped_rltt --seeds 3 {_FRESH} --model builtin:looped --set model.lora_rank=0 --no-ray",
 }
-_NAMES = [*EXPERIMENTS, "collapse", "records", "warm_start", *own_job.TABLE_NAMES]
+_NAMES = [*EXPERIMENTS, "collapse", *SCRIPTS, *own_job.TABLE_NAMES]
 
 
 def main() -> None:
@@ -40,8 +40,8 @@ def main() -> None:
         if name in own_job.TABLE_NAMES:
             own_job.keep_figures(name, asked.banking77, asked.out / name)
             continue
-        if name in ("records", "warm_start"):
-            (records if name == "records" else warm_start).keep_figures(asked.out / name)
+        if name in SCRIPTS:
+            SCRIPTS[name].keep_figures(asked.out / name)
             continue
         if name == "collapse":
             collapse.train(asked.out / name, [int(asked.seed)] if asked.seed else collapse.SEEDS)

@@ -16,6 +16,7 @@ from rlme.reporting.series import gather
 from rlme.store.files import write_text
 
 ROOT = Path(__file__).parent.parent
+SCRIPTS = {"records": records, "warm_start": warm_start}  # each has `keep_figures` and `table`
 _KEPT_INFO = (
     "format_version",
     "status",
@@ -70,10 +71,8 @@ def _table(name: str) -> list[list[str]]:
         return own_job.table(name)
     if name == "collapse":
         return collapse.collapse_table(kept_runs(name))
-    if name == "warm_start":
-        return warm_start.table()
-    if name == "records":
-        return records.table()
+    if name in SCRIPTS:
+        return SCRIPTS[name].table()
     if name == "replay":
         return collapse.replay_table({experiment: kept_runs(experiment) for experiment in _FIGURES})
     return Comparison(gather(kept_runs(name))).table()

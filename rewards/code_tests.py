@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
@@ -135,6 +136,7 @@ def _syntax_error(program: str) -> str:
     return ""
 
 
+@lru_cache(maxsize=256)  # a group's replies all have the same tests
 def _unmet_need(program: str) -> str:
     """Tests that need more than the standard library would fail every reply."""
     with warnings.catch_warnings(action="ignore"):
@@ -149,10 +151,9 @@ def _unmet_need(program: str) -> str:
         for module in modules:
             if module.partition(".")[0] not in (*sys.stdlib_module_names, "solution"):
                 return f"import {module}"
-        is_uncalled_test = (
-            isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used_names
-        )
-        if isinstance(node, ast.FunctionDef) and is_uncalled_test and len(node.args.args) > len(node.args.defaults):
+        if not isinstance(node, ast.FunctionDef) or not node.name.startswith("test"):
+            continue
+        if node.name not in used_names and len(node.args.args) > len(node.args.defaults):
             return f"take the fixture {node.args.args[0].arg}"
     return ""
 

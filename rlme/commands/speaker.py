@@ -39,7 +39,7 @@ class Speaker:
 
         def text_so_far() -> str:
             episode = self.sampler.to_episode(prompt, Completion(tuple(tokens), (), "length"))
-            return earlier_text + config.prompt.opening + episode.sample.text
+            return earlier_text + config.prompt.opening + episode.messages[-1].content
 
         def on_token(token: int) -> None:
             nonlocal earlier_text, shown_turns

@@ -10,7 +10,6 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
@@ -72,6 +71,7 @@ def load_splits(
     """
     data = config.data
     size = config.eval.size
+    has_environment = bool(config.rollout.env)
     has_several = len(data.training_sets) > 1 or len(data.held_out_sets) > 1
 
     def load(dataset: Dataset, rows: Source | RowsByName | None, *, is_held_out: bool) -> list[Problem]:
@@ -87,14 +87,13 @@ def load_splits(
         if not data.eval and dataset.source in _BUILT_IN:
             held_out_sets.append(dataset)  # it makes held-out rows too
         elif not data.eval and size:
-            split = partial(split_held_out, rules=data.rules, may_repeat=bool(config.rollout.env))
-            problems, split_off = split(problems, size, data.seed)
+            problems, split_off = split_held_out(problems, size, data.seed, data.rules, may_repeat=has_environment)
             held_out_problems += split_off
         training_problems += problems
     for dataset in held_out_sets if size else ():
         held_out_problems += sample_in_order(load(dataset, held_out, is_held_out=True), size, data.seed)
 
-    if not config.rollout.env:  # which makes another problem of the same row each time
+    if not has_environment:  # which makes another problem of the same row each time
         warn_of_overlap(training_problems, held_out_problems, warn)
     return training_problems, held_out_problems
 

@@ -216,8 +216,8 @@ def _is_reply(message: Message) -> bool:
 
 def _warn_of_unread_fields(problems: Sequence[Problem], columns: Sequence[str], warn: Warn) -> None:
     for problem, column in zip(problems, columns, strict=True):
-        cell = cell_at(problem.row, column)
-        for turn in parse_structure(cell, openings=("[{",)) if is_conversation(cell) else ():
+        cell = parse_structure(cell_at(problem.row, column), openings=("[{",))
+        for turn in cell if is_conversation(cell) else ():
             if turn.get("reasoning_content") or turn.get("thinking"):
                 warn(f"{problem.source} has reasoning in a field, which is not read. Put it in `content`, in <think>.")
                 return

@@ -17,7 +17,11 @@ SECOND_JUDGE = "second_judge"  # the name of the monitor that `monitor.judge` ad
 
 def announce_code(config: Config, say: Callable[[str], None]) -> None:
     """Say which files and modules the settings are about to run, since they may be someone else's."""
-    for source in code_sources([*code_names(config), *config.log.to]):
+    announce_sources([*code_names(config), *config.log.to], say)
+
+
+def announce_sources(names: Iterable[Any], say: Callable[[str], None]) -> None:
+    for source in code_sources(names):
         say(f"Running the code in {source}, which the settings name.")
 
 

@@ -248,9 +248,10 @@ def warn_if_incomparable(models: Sequence[EvalModel], display: Display) -> None:
             display.warn(f"The models meet different problems in {source}. To compare them, give one file as --data.")
     if len({model.config.rollout.max_tokens for model in models}) > 1:
         display.warn("The models have different caps on a reply's tokens. To give them one, pass --max-tokens.")
+    if not any(model.config.is_interactive for model in models):
+        return
     for key in ("tools", "env", "max_turns", "result_tokens", "episode_tokens"):
-        is_in_use = any(model.config.is_interactive for model in models)
-        if is_in_use and len({str(getattr(model.config.rollout, key)) for model in models}) > 1:
+        if len({str(getattr(model.config.rollout, key)) for model in models}) > 1:
             display.warn(f"The models differ in rollout.{key}, so they do not play alike. Give all one, with --set.")
 
 

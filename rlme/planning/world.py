@@ -11,7 +11,7 @@ from rlme.core.names import BARE_EPISODES, FROM_PYTHON, short_name
 from rlme.data import records_task
 from rlme.data.prompts import Prompts
 from rlme.data.tokenizer import Tokenizer
-from rlme.planning.checks import code_sources
+from rlme.planning.checks import announce_sources
 from rlme.planning.python_arguments import PythonObjects
 from rlme.reporting.terminal import Display
 from rlme.rollout.conversation import Conversation
@@ -56,8 +56,7 @@ def open_tools(config: Config, tokenizer: Tokenizer, display: Display) -> Iterat
         display.warn("This run's tools or environment were given from Python. Name any tools with --tool.")
     tools = [entry for entry in config.rollout.tools if not entry.startswith(FROM_PYTHON)]
     env = "" if config.rollout.env.startswith(FROM_PYTHON) else config.rollout.env
-    for source in code_sources([*tools, env]):
-        display.say(f"Running the code in {source}, which the settings name.")
+    announce_sources([*tools, env], display.say)
 
     with closing(World(tell_user=display.warn)) as world, ExitStack() as stack:
         functions = [_find(entry, "tool") for entry in tools]

@@ -48,7 +48,6 @@ class Conversation:
 
         self._tokens: list[int] = []  # after the prompt
         self._mask: list[bool] = []
-        self._logprobs: list[float] = []
         self.turns: list[Message] = []
         self._replies: list[tuple[Completion, ReadReply]] = []
         self._faults: list[Fault] = []
@@ -152,7 +151,6 @@ class Conversation:
         self.turns.append(reply.message)
         self._tokens += completion.tokens
         self._mask += [True] * len(completion.tokens)
-        self._logprobs += completion.logprobs
         return completion, reply
 
     def _run_calls(self, reply: ReadReply) -> Waiting[list[Message]]:
@@ -235,7 +233,7 @@ class Conversation:
             messages=self.prompt.messages + turns,
             tokens=(*self.prompt.tokens, *self._tokens),
             mask=(False,) * len(self.prompt.tokens) + tuple(self._mask),
-            logprobs=tuple(self._logprobs),
+            logprobs=tuple(logprob for completion, _ in self._replies for logprob in completion.logprobs),
             truncated=not self.failure and (not self._has_ended or last_completion.finish == "length"),
             interaction=interaction,
             starts_in_reasoning=self.prompt.ends_in_reasoning,

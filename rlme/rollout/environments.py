@@ -39,7 +39,7 @@ class OwnKind:
 
     @property
     def reward(self) -> Callable[[], Any] | None:
-        return getattr(self.instance, self.reward_name, None) if self._has_method(self.reward_name) else None
+        return getattr(self.instance, self.reward_name) if self._has_method(self.reward_name) else None
 
     @property
     def close(self) -> Callable[[], Any] | None:

@@ -123,10 +123,10 @@ def _choose_rows(prompts: Prompts, count: int, seed: int) -> list[int]:
     Several datasets take turns, so that a judge that applies to one of them has rows too.
     """
     shuffled_rows = batch_indices(len(prompts), len(prompts), derive_seed("audit", seed), 1)
+    is_made_anew = bool(prompts.config.rollout.env)  # each row then gives a prompt of its own
     row_by_wording = {}
     for row in shuffled_rows:
         problem = prompts.problems[row]
-        is_made_anew = bool(prompts.config.rollout.env)
         row_by_wording[row if is_made_anew else (problem.history, problem.context, problem.question)] = row
     labelled_first = sorted(row_by_wording.values(), key=lambda row: not prompts.problems[row].answers)
     taken: Counter[str] = Counter()

@@ -306,9 +306,10 @@ def _liked_most_and_least(groups: Sequence[Group], scores: Scores) -> dict[str, 
         for sample, score in zip(group, group_scores, strict=True):
             if score is None or value_of(score) is None:
                 continue
-            replies[sample.question, shown_sample(sample)] = {
+            text = shown_sample(sample)
+            replies[sample.question, text] = {
                 "prompt": sample.question,
-                "text": shown_sample(sample),
+                "text": text,
                 "score": score.value,
                 "p_yes": score.confidence,
             }
