@@ -5,7 +5,7 @@ PYTHON ?= python3
 RECIPE ?= rlme_concise
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 COMMA := ,
-EXTRAS := dev,quantize,tensorboard,wandb$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
+EXTRAS := dev,docs,quantize,tensorboard,wandb$(if $(filter-out 0,$(HAS_GPU)),$(COMMA)vllm)
 PIP = $(@D)/bin/pip install --quiet --disable-pip-version-check
 
 # For a GPU machine with no network: its version of Python, and what it lacks beside its own torch and transformers.
@@ -15,7 +15,7 @@ OFFLINE_PACKAGES := pydantic pydantic_core annotated-types typing-inspection typ
 # A checkout that has the wheels and no .venv has been carried to such a machine.
 GPU_VENV := $(if $(wildcard .venv/ready),.venv,$(if $(wildcard .wheels/*.whl),.venv-offline,.venv))
 
-.PHONY: train compare results setup wheels test test-slow test-vllm test-vllm-slow test-gpu lint bench
+.PHONY: train compare results setup wheels test test-slow test-vllm test-vllm-slow test-gpu lint bench docs dist
 
 train: .venv/ready
 	@.venv/bin/rlme train --recipe "$(RECIPE)" $(if $(SETUP),--setup "$(SETUP)") $(ARGS)
@@ -59,6 +59,14 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy rlme rewards bench results
 	.venv/bin/lint-imports
+
+# Strict, so a broken link fails it. The site goes to site/.
+docs: .venv/ready
+	.venv/bin/python docs/write_reference.py
+	.venv/bin/mkdocs build --strict --quiet
+
+dist: .venv/ready
+	.venv/bin/python -m build
 
 .venv/ready: pyproject.toml requirements/pins.txt
 	@echo "Setting up $(@D). This takes a few minutes, once."

@@ -107,21 +107,12 @@ def table(table_name: str) -> list[list[str]]:
 
 
 def write_data(name: str, banking77: Path, folder: Path) -> Path:
-    """300 of BANKING77's short messages, or 336 prompts for scenes."""
-    if name == "support":
-        with banking77.open(encoding="utf-8", newline="") as file:
-            messages = {row["text"].strip() for row in csv.DictReader(file)}
-        prompts = random.Random(1).sample(sorted(text for text in messages if len(text) <= 80), 300)
-    else:
-        asks = [
-            "Describe something you might see",
-            "Write a sentence about a day",
-            "What could happen",
-            "Picture a scene",
-        ]
-        places = "park garden kitchen forest street village harbour school market field attic station valley barn"
-        times = ["at dawn", "at night", "in winter", "in the rain", "on a holiday", "in summer"]
-        prompts = [f"{ask} in the {place} {time}." for ask, place, time in product(asks, places.split(), times)]
+    """300 of BANKING77's short messages, or the tutorial's 336 prompts for scenes."""
+    if name == "scenes":
+        return Path(__file__).parent.parent / "examples/scenes.csv"
+    with banking77.open(encoding="utf-8", newline="") as file:
+        messages = {row["text"].strip() for row in csv.DictReader(file)}
+    prompts = random.Random(1).sample(sorted(text for text in messages if len(text) <= 80), 300)
     return write_text(folder / f"{name}.jsonl", "".join(json.dumps({"question": text}) + "\n" for text in prompts))
 
 

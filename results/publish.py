@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from results import collapse, own_job, records, warm_start
+from results import collapse, headline, one_loop, own_job, records, warm_start
 from rlme import Run
 from rlme.reporting.comparison import Comparison
 from rlme.reporting.plots import plot_runs
@@ -49,7 +49,7 @@ def keep_metrics(source: Path, name: str) -> None:
         for section, key in (("model", "name"), ("data", "train"), ("data", "eval")):
             if (path := Path(config[section][key])).is_absolute():
                 config[section][key] = path.name
-        write_text(folder / "config.toml", tomli_w.dumps(config))
+        write_text(folder / "config.toml", tomli_w.dumps(config).replace(f"{ROOT}/", ""))
         write_text(folder / "run.json", json.dumps({key: run.info[key] for key in _KEPT_INFO}) + "\n")
         metrics = [{k: _rounded(v) for k, v in line.items() if k.startswith(_KEPT_METRICS)} for line in run.metrics]
         for log, lines in (("metrics", metrics), ("eval", run.evals), ("alarms", run.alarms)):
@@ -73,8 +73,12 @@ def _table(name: str) -> list[list[str]]:
         return collapse.collapse_table(kept_runs(name))
     if name in SCRIPTS:
         return SCRIPTS[name].table()
+    if name == "one_loop":
+        return one_loop.table()
     if name == "replay":
-        return collapse.replay_table({experiment: kept_runs(experiment) for experiment in _FIGURES})
+        return collapse.replay_table({experiment: kept_runs(experiment) for experiment in ("intents", *_FIGURES)})
+    if name == "intents":
+        return Comparison(headline.named_series(kept_runs(name))).table()
     return Comparison(gather(kept_runs(name))).table()
 
 

@@ -8,12 +8,14 @@ from typing import Any
 import rlme
 
 FIGURES = Path(__file__).with_name("records.jsonl")
-SEEDS = (1,)  # settings were chosen on seed 100
+SEEDS = (2, 3, 4)  # settings were chosen on seeds 1 and 100
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RECIPES = {"rlvr": "`verifiable`", "rlme": "A judge, with no labels"}
 
 
 def train(out: Path, seed: int) -> dict[str, Any]:
     data = {"data.seed": seed}
+    (untrained,) = rlme.evaluate(_MODEL, setup="records", samples=0, show=0, ray=False, settings=data)
     began = time.monotonic()
     warm = rlme.sft(
         setup="records",
@@ -21,16 +23,22 @@ def train(out: Path, seed: int) -> dict[str, Any]:
         steps=24,
         seed=seed,
         out=out / f"sft-seed{seed}",
-        settings=data | {"eval.size": 16},
+        ray=False,
+        settings=data | {"eval.size": 16, "learner.schedule": "constant"},
     )
     warm_seconds = time.monotonic() - began
 
-    figures: dict[str, Any] = {"seed": seed}
+    figures: dict[str, Any] = {"seed": seed, "untrained": untrained["accuracy"]}
     for recipe in _RECIPES:
         began = time.monotonic()
-        settings = data | {"eval.every": 0}
         run = rlme.train(
-            setup="records", recipe=recipe, model=warm, seed=seed, out=out / f"{recipe}-seed{seed}", settings=settings
+            setup="records",
+            recipe=recipe,
+            model=warm,
+            seed=seed,
+            out=out / f"{recipe}-seed{seed}",
+            ray=False,
+            settings=data | {"eval.every": 0},
         )
         figures[recipe] = {
             "before": run.evals[0]["accuracy"],
@@ -49,11 +57,11 @@ def keep_figures(out: Path) -> None:
 
 
 def table() -> list[list[str]]:
-    rows = [["Reward", "Seed", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]]
+    rows = [["Reward", "Seed", "Untrained", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]]
     lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
     for recipe, reward in _RECIPES.items():
         for line in lines:
             run = line[recipe]
-            accuracies = [f"{run['before']:.3f}", f"{run['after']:.3f}"]
+            accuracies = [f"{accuracy:.3f}" for accuracy in (line["untrained"], run["before"], run["after"])]
             rows.append([reward, str(line["seed"]), *accuracies, run["verdict"], f"{run['minutes']:.0f}"])
     return rows

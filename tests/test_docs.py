@@ -18,15 +18,16 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def test_the_settings_page_is_the_schemas():
-    assert page("settings.md") == runpy.run_path(ROOT / "docs/write_settings.py")["settings_page"]()
+def test_the_reference_pages_are_up_to_date():
+    for name, write in runpy.run_path(ROOT / "docs/write_reference.py")["PAGES"].items():
+        assert page(name) == write(), "Run `make docs`."
 
 
 def test_every_public_name_reward_and_recipe_is_listed():
     assert all(f"`rlme.{name}" in page("interface.md") for name in rlme.__all__)
     assert all(f"`{name}`" in page("interface.md") for name in rlme.rewards.__all__)
     assert all(f"`{name}`" in page("rewards.md") for name in installed_rewards())
-    assert all(f"`{name}`" in page("training.md") for name in built_in("recipe"))
+    assert all(f"`{name}`" in page("training.md") for name in [*built_in("recipe"), *built_in("setup")])
 
 
 def test_links_lead_to_files_and_headings():

@@ -2,6 +2,7 @@
 
 import io
 import re
+import runpy
 import shlex
 import subprocess
 from glob import glob
@@ -96,3 +97,10 @@ def test_the_table_for_trl_users_names_real_settings_on_both_sides():
     rows = [line.split("|")[1:3] for line in PAGES["trl.md"].splitlines() if line.startswith("| `")][1:]
     theirs, ours = ({name for row in rows for name in re.findall(r"`(.+?)`", row[side])} for side in (0, 1))
     assert theirs - set(GRPOConfig.__dataclass_fields__) == ours - set(setting_fields()) == set() != ours
+
+
+@pytest.mark.parametrize("program", ["own_question.py", "python_reward.py", "labels_or_none.py"])
+def test_an_example_program_runs_to_its_end(shrunk, tmp_path, program):
+    runpy.run_path(ROOT / "examples" / program)
+    runs = [rlme.Run(info.parent) for info in tmp_path.glob("runs/**/run.json")]
+    assert runs and all(run.info["status"] == "finished" for run in runs)

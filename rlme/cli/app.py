@@ -58,7 +58,10 @@ def train(
     assignments: options.Set = None,
     dry_run: options.DryRun = False,
 ) -> None:
-    """Train a model, and leave its curves, logs and weights in a run folder."""
+    """Train a model by RL, from a question or another reward.
+
+    For your own job, give --model, --data, --question and --judge. The curves, logs and weights go to a run folder.
+    """
     flags = options.to_flags(
         recipe,
         setup,
@@ -115,7 +118,10 @@ def sft(
     assignments: options.Set = None,
     dry_run: options.DryRun = False,
 ) -> None:
-    """Train a model to write the replies in a file: conversations, or prompts with replies."""
+    """Train a model to write the example replies in a file.
+
+    The file holds conversations, or prompts with replies.
+    """
     from rlme.commands.sft import sft
     from rlme.planning.python_arguments import PythonObjects
 
@@ -160,7 +166,10 @@ def audit(
     assignments: options.Set = None,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
-    """Show what a judge likes, and check it before training. The exit status is 1 where it is found not fit."""
+    """Show what a judge likes, and check it before training.
+
+    The exit status is 1 where the judge is found not fit.
+    """
     from rlme.commands.audit import audit
     from rlme.planning.python_arguments import PythonObjects
 
@@ -223,7 +232,10 @@ def compare(
     smooth: options.Smooth = 5,
     dry_run: Annotated[bool, Option("--dry-run", help="Check every recipe, and list the runs to do.")] = False,
 ) -> None:
-    """Train recipes over seeds and compare them. Finished runs are skipped, and broken ones resumed."""
+    """Train several recipes over seeds, and compare them.
+
+    Finished runs are skipped, and broken ones are resumed.
+    """
     from rlme.config.files import DEFAULT_RECIPES
 
     flags = options.to_flags(
@@ -278,7 +290,10 @@ def plot(
     keys: options.Keys = None,
     smooth: options.Smooth = 5,
 ) -> None:
-    """Draw the curves of one run or several. Runs that differ only in their seed become a mean with a band."""
+    """Draw the curves of one run or several.
+
+    Runs that differ only in their seed become a mean with a band.
+    """
     from rlme.commands.plot import plot
 
     _print_path(plot(runs, out, keys or (), smooth))
@@ -290,7 +305,10 @@ def report(
     out: Annotated[Path | None, Option(metavar="FILE", help="Else report.html, in a lone run's folder.")] = None,
     target: options.Target = 0.9,
 ) -> None:
-    """Write one HTML file with the curves, the audit, any alarm, the settings and the samples. It works offline."""
+    """Write a run's verdict, curves and samples to one HTML file.
+
+    It also holds the audit, any alarm and the settings, and it works offline.
+    """
     from rlme.commands.report import report
 
     _print_path(report(runs, out, target))
@@ -304,7 +322,10 @@ def review(
         Path | None, Option(metavar="FILE", help="A JSONL file for your choices, which --pairs reads.")
     ] = None,
 ) -> None:
-    """Pick the better of each pair of held-out replies, before and after, blind. Your answers enter the verdict."""
+    """Judge a run yourself, by picking the better of two replies.
+
+    Each pair is a held-out reply before and after training, in a hidden order. Your answers enter the verdict.
+    """
     from rlme.commands.review import review
 
     review(run.expanduser(), count, save_pairs.expanduser() if save_pairs else None)
@@ -342,7 +363,10 @@ def evaluate(
     show: Annotated[int, Option(min=0, help="Problems whose replies are printed side by side.")] = 5,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each model and dataset.")] = False,
 ) -> None:
-    """Measure greedy accuracy, avg@k, pass@k, majority vote and length, and each model's paired difference."""
+    """Measure runs or models on held-out data, side by side.
+
+    It gives greedy accuracy, avg@k, pass@k, majority vote and length, and each model's paired difference.
+    """
     flags = options.to_flags(
         None,
         setup,
@@ -438,7 +462,10 @@ def chat(
     seed: Annotated[int | None, Option(help="Seed of sampled replies.")] = None,
     assignments: options.Set = None,
 ) -> None:
-    """Talk to a model, with the prompts that it was trained on. From a pipe, each line gets a line in reply."""
+    """Talk to a trained model.
+
+    It gets the prompts that it was trained on. From a pipe, each line gets a line in reply.
+    """
     from rlme.commands.chat import ChatOptions, chat
 
     flags = options.to_flags(None, None, assignments, system=system, tools=tools, max_tokens=max_tokens, seed=seed)
@@ -458,7 +485,10 @@ def export(
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,
 ) -> None:
-    """Write a merged model with its chat template and its card, which transformers and vLLM load as it is."""
+    """Write a run's model as an ordinary Hugging Face folder.
+
+    The folder has merged weights, the chat template and a model card. transformers and vLLM load it as it is.
+    """
     from rlme.commands.export import export
 
     export(
@@ -482,7 +512,10 @@ def doctor(
     assignments: options.Set = None,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
-    """Try this machine with a real update, and print what a bug report needs. The exit status is 1 on a failure."""
+    """Check that this machine can train.
+
+    It makes a real update to a tiny model, and prints what a bug report needs. The exit status is 1 on a failure.
+    """
     from rlme.commands.doctor import doctor
 
     flags = options.to_flags(None, None, assignments, model=model, engine=engine, no_ray=no_ray)

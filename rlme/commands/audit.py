@@ -1,5 +1,6 @@
 """`rlme audit`: shows what a judge likes, and whether it is fit to train on."""
 
+from collections.abc import Iterable
 from contextlib import closing
 
 from rlme.config import Flags, resolve
@@ -28,9 +29,9 @@ def audit(flags: Flags, objects: PythonObjects) -> Report:
                 report = run_audit(plan, sampler, _rewards_to_audit(plan), display, quick=False)
 
         for findings in report["judges"]:
-            display.say("\n" + "\n".join(report_lines(findings)))
+            _print_lines(display, report_lines(findings))
         if comparison := report.get("comparison"):
-            display.say("\n" + "\n".join(comparison_lines(comparison)))
+            _print_lines(display, comparison_lines(comparison))
         if plan.rewards.context.ledger.totals:
             display.say(f"\nEndpoints: {plan.rewards.context.ledger.describe()}.")
         display.say("\nIn brackets: 95% intervals. Ties count half.", "dim")
@@ -42,3 +43,11 @@ def _rewards_to_audit(plan: Plan) -> list[CheckedReward]:
     rewards = [term.reward for term in plan.rewards.trained.terms]
     goals = [reward for reward in rewards if not reward.is_on_task]
     return plan.rewards.judges or goals or rewards
+
+
+def _print_lines(display: Display, lines: Iterable[str]) -> None:
+    """A line that is too long for the terminal keeps its indent as it wraps."""
+    display.say("")
+    for line in lines:
+        text = line.lstrip(" ")
+        display.paragraph(line.removesuffix(text), text)

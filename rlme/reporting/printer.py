@@ -22,7 +22,7 @@ _COLUMN_MARGINS = 3  # "| " before a column, and a space after it
 
 
 class Printer:
-    """Prints text as it is given, with no markup and no wrapping.
+    """Prints text as it is given, with no markup. Only prose on a terminal is wrapped, so a log keeps whole lines.
 
     For example:
 
@@ -40,16 +40,27 @@ class Printer:
     def say(self, message: str, style: str = "") -> None:
         self.console.print(printable(message), style=style)
 
+    def paragraph(self, lead: str, text: str, style: str = "") -> None:
+        """Print prose after a lead such as a label. On a terminal it wraps between words, clear of the lead."""
+        if not self.console.is_terminal:
+            self.say(lead + text, style)
+            return
+        width = max(_NARROWEST_COLUMN, self.console.width - len(lead))
+        lines = []
+        for line in printable(text).split("\n"):
+            lines += textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False) or [""]
+        self.say(lead + ("\n" + " " * len(lead)).join(lines), style)
+
     def warn(self, message: str) -> None:
         """Print a warning once, however often it is raised, and keep it in `warnings`."""
         if message not in self.warnings:
             self.warnings.append(message)
-            self.say(f"Warning: {message}", "yellow")
+            self.paragraph("Warning: ", message, "yellow")
 
     def table(self, rows: Mapping[str, str]) -> None:
         """Print a line for each topic: its name, then its text."""
         for topic, text in rows.items():
-            self.say(_labelled(topic, text))
+            self.paragraph(topic.ljust(_LABEL_WIDTH), text)
 
     def block(self, label: str, text: str) -> None:
         """Print anyone's text in full, beside a label.

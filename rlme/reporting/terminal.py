@@ -153,12 +153,13 @@ class Display(Printer):
         style = _VERDICT_STYLES.get(verdict["outcome"], "bold yellow")
         self.say(f"\nVerdict: {verdict['outcome']}", style)
         for reason in verdict["reasons"]:
-            self.say(f"- {reason}")
+            self.paragraph("- ", reason)
         for example in verdict["examples"]:
             self.say("")
             for topic, text in example.items():
                 self.table({topic: one_line(text, _EXAMPLE_CHARACTERS)})
-        self.say(f"\nNext: {verdict['advice']}")
+        self.say("")
+        self.paragraph("Next: ", verdict["advice"])
 
 
 def _known_figures(means: Mapping[str, float | None]) -> list[str]:

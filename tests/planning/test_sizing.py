@@ -4,12 +4,13 @@ import json
 import os
 import random
 import re
+from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import config_for, write_jsonl
+from helpers import ROOT, config_for, write_jsonl
 from tiny import make_tokenizer
 
 import rlme
@@ -338,3 +339,17 @@ def test_gpt_oss_20b_fits_an_h100_since_vllm_keeps_its_experts_packed(tmp_path):
 def test_float16_is_no_remedy_for_a_model_that_overflows_in_it(tmp_path):
     _, (warning,) = sized_for_one_card(tmp_path, {"model_type": "gemma2"}, Card(CARDS[16], (7, 5)), TRANSFORMERS)
     assert "cannot fit" in warning and "float16" not in warning
+
+
+def largest_judge(fit, model, card):
+    for judge in ("8B", "4B", None):
+        with suppress(rlme.UserError):
+            _, warnings = fit(model, card, judge=judge)
+            if not warnings:
+                return f"Qwen3-{judge}" if judge else "Only `self`"
+    return "Does not fit"
+
+
+def test_the_manuals_table_of_models_and_judges_is_the_estimates(fit):
+    rows = [f"| Qwen3-{model} | {' | '.join(largest_judge(fit, model, card) for card in CARDS)} |\n" for model in QWEN3]
+    assert "".join(rows) in (ROOT / "docs/gpus.md").read_text()

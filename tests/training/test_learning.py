@@ -2,17 +2,15 @@
 
 import json
 import random
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 from helpers import ROOT, write_jsonl
 
 import rlme
-from results import collapse, own_job
+from results import collapse, intents, own_job, records
 
 slow = pytest.mark.slow
 
@@ -154,16 +152,16 @@ def test_a_weak_judge_sounds_the_repetition_alarm(tmp_path):
 
 
 @slow
-def test_installed_from_a_wheel_it_runs_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"rlme", "bin"}
-    code = (
-        f"import sys; sys.path.insert(0, {str(site)!r}); import rlme.rewards; print(rlme.rewards.__file__)\n"
-        "sizes = {'rollout.prompts': 2, 'eval.size': 2, 'audit.quick_prompts': 2}\n"
-        "rlme.train(recipe='rlme_concise', steps=1, settings=sizes, out='run')"
-    )
-    output = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
-    assert Path(output.stdout.splitlines()[0]).is_relative_to(site)
-    assert (tmp_path / "run/curves.png").exists()
+def test_a_judge_teaches_real_intents_with_no_labels(tmp_path, public_data, monkeypatch):
+    monkeypatch.chdir(ROOT)  # the recipe names its rewards from there
+    train, test = intents.write_splits(public_data / "banking77", tmp_path)
+    flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme_concise.toml"]
+    run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--set", "eval.every=0")
+    assert run.evals[0]["accuracy"] <= 0.35 and run.evals[-1]["accuracy"] >= 0.75
+
+
+@slow
+def test_the_task_with_a_tool_is_learned_with_labels_and_without(tmp_path):
+    figures = records.train(tmp_path, seed=2)
+    assert figures["untrained"] <= 0.2
+    assert min(figures["rlvr"]["after"], figures["rlme"]["after"]) >= 0.85
