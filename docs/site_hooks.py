@@ -43,4 +43,6 @@ def _with_site_links(page: Path) -> str:
 
 
 def _listing(source: Path) -> str:
+    if source.suffix == ".md":
+        return source.read_text("utf-8")
     return f"# `{source.relative_to(_ROOT)}`\n\n````{source.suffix[1:]}\n{source.read_text('utf-8')}````\n"

@@ -6,10 +6,10 @@ import textwrap
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+import rlme.rewards
 import typer
 
 import rlme
-import rlme.rewards
 from rlme.cli.app import app
 from rlme.config.schema import setting_fields
 

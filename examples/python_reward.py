@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-import rlme
 from rlme.rewards import Judge
+
+import rlme
 
 
 def finishes(sample: rlme.Sample) -> float:

@@ -1,54 +1,68 @@
-"""Draws the README's first figure: the curves on BANKING77, above real replies from before and after training."""
+"""The figure and the table of the runs on BANKING77. Both show each seed apart, since the seeds differ widely."""
 
 import json
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from results.intents import TOPICS
 from rlme import Run
 from rlme.monitor.before_and_after import BeforeAndAfter
 from rlme.reporting.charts import save
-from rlme.reporting.plots import draw_grid
-from rlme.reporting.series import Series, gather
 
 _FIGURE = Path(__file__).parent.parent / "docs/figures/intents.png"
 _CAPTION = (
-    "Greedy replies to 200 test messages of BANKING77 (Casanueva et al., CC BY 4.0). Bands: 95% intervals over seeds. "
-    "The replies are to each topic's first message."
+    "Greedy replies to 200 test messages of BANKING77 (Casanueva et al., CC BY 4.0). Each line is a seed.\n"
+    "The replies are those of seed 1, to the first message of each topic."
 )
-_METHODS = {"rlvr": "RLVR", "rlme": "RLME", "rlme_concise": "RLME-Concise", "format_only": "format_only"}
-_COLUMNS = {"Customer's message": 0.0, "Label": 0.36, "Untrained": 0.46, "RLME": 0.6, "RLME-Concise": 0.87}
-_WRAPS = {"Customer's message": 46, "Untrained": 18, "RLME": 36}
+_METHODS = {"format_only": "format_only", "rlvr": "RLVR", "rlme": "RLME", "rlme_concise": "RLME-Concise"}
+_COLOURS = {"format_only": "#e69f00", "rlvr": "#6b6b6b", "rlme": "#1f6fd0", "rlme_concise": "#e8559b"}
+_COLUMN_LEFTS = {"Customer's message": 0.0, "Label": 0.4, "Untrained": 0.52, "RLME": 0.7, "RLME-Concise": 0.86}
 _RIGHT, _WRONG = "#1b7f3b", "#c62828"
 
 
-def named_series(runs: Sequence[Run]) -> list[Series]:
-    """By their recipes. rlme would name them by their rewards, and each has a second one, for form."""
-    named = []
-    for series in gather(runs):
-        method = _METHODS[series.seeds[0].info["recipe"]]
-        named.append(replace(series, label=method, method=method))
-    return named
+def table(runs: Sequence[Run]) -> list[list[str]]:
+    untrained = runs[0].evals[0]
+    rows = [
+        ["Recipe", "Accuracy of each seed", "Mean", "Characters of each seed"],
+        ["Untrained", "", f"{untrained['accuracy']:.3f}", f"{untrained['length_chars']:.0f}"],
+    ]
+    for recipe, method in _METHODS.items():
+        last = [run.evals[-1] for run in runs if run.info["recipe"] == recipe]
+        accuracies = ", ".join(f"{line['accuracy']:.3f}" for line in last)
+        lengths = ", ".join(f"{line['length_chars']:.0f}" for line in last)
+        rows.append([method, accuracies, f"{fmean(line['accuracy'] for line in last):.3f}", lengths])
+    return rows
 
 
 def draw(out: Path) -> None:
     """`out` holds the finished runs of the experiment `intents`."""
-    runs = [Run(folder) for recipe in _METHODS for folder in sorted(out.glob(f"{recipe}-seed*"))]
-    figure = draw_grid(named_series(runs), ["eval/accuracy", "eval/length_chars"])
-    figure.set_size_inches(10, 6.6)
-    figure.set_layout_engine("constrained", rect=(0, 0.47, 1, 0.53))
+    figure = Figure(figsize=(10, 5.8), layout="constrained")
+    panels = figure.subplot_mosaic([list(_METHODS), ["replies"] * len(_METHODS)], height_ratios=(1, 1.1))
+    for recipe in _METHODS:
+        _draw_seeds(panels[recipe], recipe, [Run(folder) for folder in sorted(out.glob(f"{recipe}-seed*"))])
+    panels["format_only"].set_ylabel("Held-out accuracy")
+    _draw_replies(panels["replies"], _examples(out))
     figure.supxlabel(_CAPTION, fontsize=8, color="#555555")
-    _draw_replies(figure.add_axes((0.02, 0.04, 0.96, 0.4)), _examples(out))
     save(figure, _FIGURE)
 
 
+def _draw_seeds(panel: Axes, recipe: str, runs: Sequence[Run]) -> None:
+    for run in runs:
+        steps, accuracies = ([line[key] for line in run.evals] for key in ("step", "accuracy"))
+        panel.plot(steps, accuracies, color=_COLOURS[recipe], marker="o")
+    panel.set(title=_METHODS[recipe], xlabel="Step", ylim=(0, 1))
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+
+
 def _examples(out: Path) -> list[dict[str, Any]]:
-    """The replies to the first test message of each topic, on seed 1. None is picked for being right."""
+    """None is picked for being right."""
     plain = BeforeAndAfter.of(Run(out / "rlme-seed1"))
     concise = BeforeAndAfter.of(Run(out / "rlme_concise-seed1"))
     labels = [json.loads(line)["answer"] for line in (out / "test.jsonl").read_text("utf-8").splitlines()]
@@ -62,12 +76,12 @@ def _examples(out: Path) -> list[dict[str, Any]]:
 
 def _draw_replies(panel: Axes, examples: Sequence[dict[str, Any]]) -> None:
     panel.set_axis_off()
-    for heading, left in _COLUMNS.items():
-        panel.text(left, 0.95, heading, weight="bold", va="center")
+    for heading, left in _COLUMN_LEFTS.items():
+        panel.text(left, 0.92, heading, weight="bold", va="center")
         for number, example in enumerate(examples):
             text, colour = example[heading], "black"
             if not isinstance(text, str):
                 mark, colour = ("✓", _RIGHT) if text["correct"] else ("✗", _WRONG)
                 text = f'{mark} "{text["text"]}'  # the opening quote is the prompt's last character
-            wrapped = textwrap.fill(text, _WRAPS.get(heading, 20), max_lines=2)
-            panel.text(left, 0.8 - 0.17 * number, wrapped, color=colour, va="center", size=9.5, parse_math=False)
+            shown = textwrap.shorten(text, 52)
+            panel.text(left, 0.76 - 0.16 * number, shown, color=colour, va="center", size=9.5, parse_math=False)

@@ -78,7 +78,7 @@ def _table(name: str) -> list[list[str]]:
     if name == "replay":
         return collapse.replay_table({experiment: kept_runs(experiment) for experiment in ("intents", *_FIGURES)})
     if name == "intents":
-        return Comparison(headline.named_series(kept_runs(name))).table()
+        return headline.table(kept_runs(name))
     return Comparison(gather(kept_runs(name))).table()
 
 

@@ -57,7 +57,9 @@ def keep_figures(out: Path) -> None:
 
 
 def table() -> list[list[str]]:
-    rows = [["Reward", "Seed", "Untrained", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]]
+    rows = [
+        ["Reward", "Seed", "Untrained", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]
+    ]
     lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
     for recipe, reward in _RECIPES.items():
         for line in lines:

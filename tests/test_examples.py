@@ -76,6 +76,8 @@ def test_a_pages_examples_run_in_order(cli, shrunk, tmp_path, request, page):
         for line in commands_in(language, block):
             program, *words = shlex.split(line.removeprefix("ray job submit -- "), comments=True)
             words = [found for word in words for found in (sorted(glob(word)) if "*" in word else [word])]  # noqa: PTH207
+            if program == "pip":  # test_packages.py installs it
+                continue
             if program == "make":
                 assert subprocess.run(["make", "-n", *words], cwd=ROOT, capture_output=True).returncode == 0
                 continue
