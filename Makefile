@@ -63,7 +63,7 @@ lint: .venv/ready
 # Strict, so a broken link fails it. The site goes to site/.
 docs: .venv/ready
 	.venv/bin/python docs/write_reference.py
-	.venv/bin/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict --quiet
 
 dist: .venv/ready
 	.venv/bin/python -m build

@@ -25,7 +25,7 @@ markdown_extensions:
   - toc: { permalink: true }
 
 nav:
-  - rlme: index.md
+  - Overview: index.md
   - Tutorials:
       - Your first model: tutorial.md
       - A model that uses a tool: tutorial-tools.md
