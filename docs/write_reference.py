@@ -60,7 +60,7 @@ def _parameter_row(parameter: Any) -> str:
     if parameter.param_type_name == "argument":
         return f"| `{_in_cell(parameter.metavar or parameter.name.upper())}` | | {parameter.help or ''} |\n"
     takes = "" if parameter.is_flag else _in_cell(parameter.metavar or "a number")
-    has_default = parameter.default not in (None, False)
+    has_default = parameter.default is not None and not parameter.is_flag
     default = f" The default is {parameter.default}." if has_default else ""
     return f"| `{parameter.opts[0]}` | {takes} | {parameter.help or ''}{default} |\n"
 
@@ -90,6 +90,8 @@ def _call(name: str, value: Any) -> str:
         return ""
     arguments = []
     for parameter in inspect.signature(value).parameters.values():
+        if parameter.name.startswith("_"):
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
             arguments.append("*")
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"

@@ -43,6 +43,8 @@ def main() -> None:
         parser.error(f"There is no file {asked.xquad}. Give XQuAD's xquad.en.json as --xquad.")
     if set(names) & {"intents", *own_job.TABLE_NAMES} and not asked.banking77.is_file():
         parser.error(f"There is no file {asked.banking77}. Give BANKING77's train.csv as --banking77.")
+    if "intents" in names and not asked.banking77.with_name("test.csv").is_file():
+        parser.error(f"There is no test.csv beside {asked.banking77}. Put BANKING77's there.")
     for name in names:
         if name in own_job.TABLE_NAMES:
             own_job.keep_figures(name, asked.banking77, asked.out / name)
@@ -66,7 +68,7 @@ def main() -> None:
         if status := subprocess.run([sys.executable, "-m", "rlme", "compare", *flags, "--out", folder]).returncode:
             sys.exit(status)
         keep_metrics(folder, name)
-        if name in _AFTERWARDS:
+        if name in _AFTERWARDS and not asked.seed:  # these need every seed
             _AFTERWARDS[name](folder)
     write_pages()
 

@@ -50,7 +50,8 @@ def keep_metrics(source: Path, name: str) -> None:
             if (path := Path(config[section][key])).is_absolute():
                 config[section][key] = path.name
         write_text(folder / "config.toml", tomli_w.dumps(config).replace(f"{ROOT}/", ""))
-        write_text(folder / "run.json", json.dumps({key: run.info[key] for key in _KEPT_INFO}) + "\n")
+        info = {key: run.info[key] for key in _KEPT_INFO} | {"outcome": run.info["verdict"]["outcome"]}
+        write_text(folder / "run.json", json.dumps(info) + "\n")
         metrics = [{k: _rounded(v) for k, v in line.items() if k.startswith(_KEPT_METRICS)} for line in run.metrics]
         for log, lines in (("metrics", metrics), ("eval", run.evals), ("alarms", run.alarms)):
             if lines:

@@ -228,7 +228,9 @@ def compare(
     log_to: options.LogTo = None,
     assignments: options.Set = None,
     target: options.Target = 0.9,
-    picture: Annotated[Literal["png", "svg", "pdf"], Option("--format", help="Of the curves.")] = "png",
+    picture: Annotated[
+        Literal["png", "svg", "pdf"], Option("--format", metavar="png|svg|pdf", help="The file format of the curves.")
+    ] = "png",
     smooth: options.Smooth = 5,
     dry_run: Annotated[bool, Option("--dry-run", help="Check every recipe, and list the runs to do.")] = False,
 ) -> None:

@@ -203,7 +203,7 @@ def _explain_no_change(evidence: Evidence) -> _Decision:
         reason = f"{scored} held-out replies were scored before and after training, and a gain needs {FEWEST_PAIRS}."
         return _Decision("unknown", reason, _HOLD_OUT_MORE)
     if reward and (reward.difference.low > 0 or reward.difference.high < 0):
-        reason = "The trained reward moved, but too little to rule out chance: a verdict needs more than 95% certainty."
+        reason = "The trained reward moved, but too little to rule out chance: a verdict needs 99% certainty, not 95%."
         return _Decision("unchanged", reason, _LOOK_CLOSER)
     reason = "The trained reward on the held-out replies did not move beyond its noise."
     return _Decision("unchanged", reason, _TRAIN_ON)
