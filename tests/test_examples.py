@@ -47,7 +47,7 @@ def shrunk(cli, tiny, rows, tmp_path, monkeypatch):
         settings["steps"] = 2 if settings.get("steps", 100) > 100 else 1
         if "/" in (name := lookup(settings, "model.name") or "") and not name.startswith("/"):
             settings["model"] |= {"name": model}
-        if "google/flan-t5" in str(lookup(settings, "rewards.judge.model")):
+        if re.search("google/flan-t5|Qwen/", str(lookup(settings, "rewards.judge.model"))):
             settings["rewards"]["judge"]["model"] = judge
         return validate(merge(settings, {"cluster": {"ray": (lookup(settings, "learner.workers") or 1) > 1}}))
 
