@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from results.intents import TOPICS
 from rlme import Run
 from rlme.monitor.before_and_after import BeforeAndAfter
-from rlme.reporting.charts import save
+from rlme.reporting.charts import add_caption, save
 
 _FIGURE = Path(__file__).parent.parent / "docs/figures/intents.png"
 _CAPTION = (
@@ -48,7 +48,7 @@ def draw(out: Path) -> None:
         _draw_seeds(panels[recipe], recipe, [Run(folder) for folder in sorted(out.glob(f"{recipe}-seed*"))])
     panels["format_only"].set_ylabel("Held-out accuracy")
     _draw_replies(panels["replies"], _examples(out))
-    figure.supxlabel(_CAPTION, fontsize=8, color="#555555")
+    add_caption(figure, _CAPTION)
     save(figure, _FIGURE)
 
 

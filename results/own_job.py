@@ -30,9 +30,6 @@ _ANIMALS = (
     "|squirrel|deer|fox|wolf|bear|lion|tiger|elephant|monkey|giraffe|zebra|snake|frog|turtle|whale|dolphin|shark"
     "|owl|eagle|seagull|butterfly|butterflies|bee|insect|spider"
 )
-_MODELS = "--model HuggingFaceTB/SmolLM2-135M-Instruct --judge google/flan-t5-base"
-_SIZES = "--set rollout.prompts=4 --set rollout.samples=6 --set rollout.max_tokens=28 --set eval.size=48"
-_PROTECTED = "--steps 45 --set eval.every=15"
 _UNPROTECTED = "--reward judge --set rewards.judge.enough=1 --set learner.kl=0 --steps 20 --set eval.every=10"
 
 
@@ -51,11 +48,11 @@ class Job:
     data: str
     question: str
     has_trait: Callable[[Sequence[str]], list[bool]]
-    flags: str = _PROTECTED
+    flags: str = ""  # on top of the setup `laptop`
 
     def arguments(self, data: Path, seed: int) -> list[str]:
         """Of `rlme train`."""
-        flags = f"{_MODELS} {_SIZES} {self.flags} --seed {seed} --set data.seed={seed}".split()
+        flags = f"--setup laptop {self.flags} --seed {seed} --set data.seed={seed}".split()
         return [*flags, "--data", str(data), "--question", self.question]
 
 

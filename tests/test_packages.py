@@ -39,3 +39,4 @@ def test_a_package_installs_and_trains_from_a_question(dist, tmp_path, pattern):
     run(site / "bin/rlme", "train", *job, *sizes, "--out", "run")
     run(site / "bin/rlme", "report", "run")
     assert rlme.Run(tmp_path / "run").verdict and (tmp_path / "run/report.html").exists()
+    assert (tmp_path / "run/curves.png").exists()
