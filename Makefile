@@ -39,8 +39,9 @@ wheels: .venv/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow and not vllm and not gpu" $(ARGS)
 
+# Each real run takes about 6 GB of memory.
 test-slow: .venv/ready
-	.venv/bin/pytest -m "slow and not vllm" $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m "slow and not vllm" $(ARGS)
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest -m "vllm and not slow" $(ARGS)

@@ -13,7 +13,7 @@ job = {
 }
 
 if rlme.audit(**job)["fit"] is False:
-    print("The judge is not fit, so the run's verdict cannot be `better`. Consider another question or judge.")
+    print("The audit found the judge not fit, so it may teach the wrong thing. Consider another question or judge.")
 
 run = rlme.train(**job)
 if run.verdict["outcome"] == "better":

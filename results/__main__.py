@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from results import collapse, headline, intents, one_loop, own_job, xquad
-from results.publish import ROOT, SCRIPTS, keep_metrics, write_pages
+from results import collapse, headline, intents, llmbar, one_loop, own_job, xquad
+from results.kept import ROOT
+from results.publish import SCRIPTS, keep_metrics, write_pages
 
+_DATA = ROOT.parent / "shared/data"
 # Seed 0, of the runs and of the data, is the one that settings were tuned on.
 _FRESH = "--seed 1 --set data.seed=1"
 _INTENT_RECIPES = " ".join(
@@ -24,53 +26,74 @@ EXPERIMENTS = {
     "looped": f"grpo looped_rltt --seeds 6 {_FRESH} --model builtin:looped --set model.lora_rank=0 --no-ray",
 }
 _AFTERWARDS = {"intents": headline.draw, "looped": one_loop.keep_figures}
-_NAMES = [*EXPERIMENTS, "collapse", *SCRIPTS, *own_job.TABLE_NAMES]
+_NAMES = [*EXPERIMENTS, "collapse", "llmbar", *SCRIPTS, *own_job.TABLE_NAMES]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make results", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)}; else all")
     parser.add_argument("--out", type=Path, default=Path("runs/results"), help="where the runs go")
-    parser.add_argument("--xquad", type=Path, default=ROOT.parent / "shared/data/xquad/xquad.en.json")
-    parser.add_argument("--banking77", type=Path, default=ROOT.parent / "shared/data/banking77/train.csv")
+    parser.add_argument("--xquad", type=Path, default=_DATA / "xquad/xquad.en.json")
+    parser.add_argument("--banking77", type=Path, default=_DATA / "banking77/train.csv", help="test.csv lies beside it")
+    parser.add_argument("--llmbar", type=Path, default=_DATA / "llmbar", help=f"holds {' and '.join(llmbar.PARTS)}")
     parser.add_argument("--seed", help="train this seed alone, and keep the others' metrics as they are")
     parser.add_argument("--no-training", action="store_true", help="only rewrite the tables and figures")
     asked = parser.parse_args()
     names = [] if asked.no_training else asked.names or _NAMES
-    if unknown := set(names) - set(_NAMES):
-        parser.error(f"There is no experiment {min(unknown)}. Choose from: {', '.join(_NAMES)}.")
-    if "xquad" in names and not asked.xquad.is_file():
-        parser.error(f"There is no file {asked.xquad}. Give XQuAD's xquad.en.json as --xquad.")
-    if set(names) & {"intents", *own_job.TABLE_NAMES} and not asked.banking77.is_file():
-        parser.error(f"There is no file {asked.banking77}. Give BANKING77's train.csv as --banking77.")
-    if "intents" in names and not asked.banking77.with_name("test.csv").is_file():
-        parser.error(f"There is no test.csv beside {asked.banking77}. Put BANKING77's there.")
     for name in names:
-        if name in own_job.TABLE_NAMES:
-            own_job.keep_figures(name, asked.banking77, asked.out / name)
-            continue
-        if name in SCRIPTS:
-            SCRIPTS[name].keep_figures(asked.out / name)
-            continue
-        if name == "collapse":
-            collapse.train(asked.out / name, [int(asked.seed)] if asked.seed else collapse.SEEDS)
-            keep_metrics(asked.out / name, name)
-            continue
-        folder, flags = asked.out / name, EXPERIMENTS[name].split()
-        if asked.seed:
-            flags += ["--seeds", "1", "--seed", asked.seed]
-        if name == "xquad":
-            train, test = xquad.write_splits(asked.xquad, folder)
-            flags += ["--data", str(train), "--eval-data", str(test)]
-        if name == "intents":
-            train, test = intents.write_splits(asked.banking77.parent, folder)
-            flags += ["--data", str(train), "--eval-data", str(test)]
-        if status := subprocess.run([sys.executable, "-m", "rlme", "compare", *flags, "--out", folder]).returncode:
-            sys.exit(status)
-        keep_metrics(folder, name)
-        if name in _AFTERWARDS and not asked.seed:  # these need every seed
-            _AFTERWARDS[name](folder)
+        if name not in _NAMES:
+            parser.error(f"There is no experiment {name}. Choose from: {', '.join(_NAMES)}.")
+        for path, flag in _public_files(name, asked).items():
+            if not path.is_file():
+                parser.error(f"{name} needs the file {path}, which is not there. Say where the data is with {flag}.")
+    for name in names:
+        _repeat(name, asked)
     write_pages()
+
+
+def _public_files(name: str, asked: argparse.Namespace) -> dict[Path, str]:
+    """The files that an experiment reads, each with the flag that locates it."""
+    if name == "xquad":
+        return {asked.xquad: "--xquad"}
+    if name == "llmbar":
+        return {asked.llmbar / part: "--llmbar" for part in llmbar.PARTS}
+    if name == "intents":
+        return {asked.banking77.with_name(split): "--banking77" for split in ("train.csv", "test.csv")}
+    if name in own_job.TABLE_NAMES:
+        return {asked.banking77: "--banking77"}
+    return {}
+
+
+def _repeat(name: str, asked: argparse.Namespace) -> None:
+    folder = asked.out / name
+    if name in own_job.TABLE_NAMES:
+        own_job.keep_figures(name, asked.banking77, folder)
+    elif name in SCRIPTS:
+        SCRIPTS[name].keep_figures(folder)
+    elif name == "llmbar":
+        llmbar.keep_figures(asked.llmbar)
+    elif name == "collapse":
+        collapse.train(folder, [int(asked.seed)] if asked.seed else collapse.SEEDS)
+        keep_metrics(folder, name)
+    else:
+        _compare(name, folder, asked)
+
+
+def _compare(name: str, folder: Path, asked: argparse.Namespace) -> None:
+    """Run an experiment that is one `rlme compare` command."""
+    flags = EXPERIMENTS[name].split()
+    if asked.seed:
+        flags += ["--seeds", "1", "--seed", asked.seed]
+    splitters = {"xquad": (xquad, asked.xquad), "intents": (intents, asked.banking77.parent)}
+    if name in splitters:
+        task, source = splitters[name]
+        train, test = task.write_splits(source, folder)
+        flags += ["--data", str(train), "--eval-data", str(test)]
+    if status := subprocess.run([sys.executable, "-m", "rlme", "compare", *flags, "--out", folder]).returncode:
+        sys.exit(status)
+    keep_metrics(folder, name)
+    if name in _AFTERWARDS and not asked.seed:  # these need every seed
+        _AFTERWARDS[name](folder)
 
 
 if __name__ == "__main__":

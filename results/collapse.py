@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from results.kept import ROOT
 from rlme import Run
 from rlme.monitor.alarms import Alarms
 
-RECIPE = Path(__file__).parent.parent / "examples/blind_judge.toml"
+RECIPE = ROOT / "examples/blind_judge.toml"
 SEEDS = (1, 2, 3)  # settings were chosen on seeds 100 to 102, and on the task's seed 0
 _SPARSE_READINGS = ("--set", "eval.every=12")
 _REAL_FALL = 0.1  # a run that ends this far below its best reading has fallen

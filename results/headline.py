@@ -11,11 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results.intents import TOPICS
+from results.kept import ROOT
 from rlme import Run
 from rlme.monitor.before_and_after import BeforeAndAfter
 from rlme.reporting.charts import add_caption, save
 
-_FIGURE = Path(__file__).parent.parent / "docs/figures/intents.png"
+_FIGURE = ROOT / "docs/figures/intents.png"
 _CAPTION = (
     "Greedy replies to 200 test messages of BANKING77 (Casanueva et al., CC BY 4.0). Each line is a seed.\n"
     "The replies are those of seed 1, to the first message of each topic."

@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 import rlme
+from results.kept import keep, kept
 from rlme.monitor.intervals import of_values
-
-FIGURES = Path(__file__).with_name("one_loop.jsonl")
 
 
 def keep_figures(out: Path) -> None:
@@ -17,8 +16,8 @@ def keep_figures(out: Path) -> None:
         run = rlme.Run(folder)
         line = {"recipe": run.info["recipe"], "seed": run.config["seed"]}
         accuracies = {"two": run.evals[-1]["accuracy"], "one": _accuracy_with_one_loop(run, out / "one-loop")}
-        lines.append(json.dumps(line | accuracies) + "\n")
-    FIGURES.write_text("".join(lines))
+        lines.append(line | accuracies)
+    keep("one_loop", lines)
 
 
 def _accuracy_with_one_loop(run: rlme.Run, scratch: Path) -> float:
@@ -31,7 +30,7 @@ def _accuracy_with_one_loop(run: rlme.Run, scratch: Path) -> float:
 
 
 def table() -> list[list[str]]:
-    lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
+    lines = kept("one_loop")
     rows = [["Loops at test time", "grpo", "looped_rltt", "Difference, seed by seed"]]
     for loops in ("two", "one"):
         plain = [line[loops] for line in lines if line["recipe"] == "grpo"]

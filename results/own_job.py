@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from results.kept import ROOT, keep, kept
 from rlme import Run
 from rlme.monitor.before_and_after import BeforeAndAfter, Reply
 from rlme.store.files import write_text
@@ -88,13 +89,12 @@ def keep_figures(table_name: str, banking77: Path, out: Path) -> None:
     lines = []
     for (name, job), seed in product(jobs.items(), seeds):
         run = train(job, seed, banking77, out / f"{'-'.join(_words(name))}-seed{seed}")
-        lines.append(json.dumps({"job": name} | measure(run, job)) + "\n")
-    write_text(Path(__file__).with_name(f"{table_name}.jsonl"), "".join(lines))
+        lines.append({"job": name} | measure(run, job))
+    keep(table_name, lines)
 
 
 def table(table_name: str) -> list[list[str]]:
-    """From the kept figures."""
-    lines = list(map(json.loads, Path(__file__).with_name(f"{table_name}.jsonl").read_text("utf-8").splitlines()))
+    lines = kept(table_name)
     rows = [["Job", "Seed", "Steps", *(name.capitalize() for name in lines[0]["shares"]), "Verdict", "Alarms"]]
     for line in lines:
         shares = [f"{before:.2f} to {after:.2f}" for before, after in line["shares"].values()]
@@ -106,7 +106,7 @@ def table(table_name: str) -> list[list[str]]:
 def write_data(name: str, banking77: Path, folder: Path) -> Path:
     """300 of BANKING77's short messages, or the tutorial's 336 prompts for scenes."""
     if name == "scenes":
-        return Path(__file__).parent.parent / "examples/scenes.csv"
+        return ROOT / "examples/scenes.csv"
     with banking77.open(encoding="utf-8", newline="") as file:
         messages = {row["text"].strip() for row in csv.DictReader(file)}
     prompts = random.Random(1).sample(sorted(text for text in messages if len(text) <= 80), 300)

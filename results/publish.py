@@ -8,15 +8,16 @@ from typing import Any
 
 import tomli_w
 
-from results import collapse, headline, one_loop, own_job, records, warm_start
+from results import audits, collapse, flawed, headline, llmbar, one_loop, own_file, own_job, records, warm_start
+from results.kept import ROOT
 from rlme import Run
 from rlme.reporting.comparison import Comparison
 from rlme.reporting.plots import plot_runs
 from rlme.reporting.series import gather
 from rlme.store.files import write_text
 
-ROOT = Path(__file__).parent.parent
-SCRIPTS = {"records": records, "warm_start": warm_start}  # each has `keep_figures` and `table`
+# Each has `keep_figures` and `table`.
+SCRIPTS = {"records": records, "warm_start": warm_start, "own_file": own_file, "flawed": flawed, "audits": audits}
 _KEPT_INFO = (
     "format_version",
     "status",
@@ -74,6 +75,8 @@ def _table(name: str) -> list[list[str]]:
         return collapse.collapse_table(kept_runs(name))
     if name in SCRIPTS:
         return SCRIPTS[name].table()
+    if name == "llmbar":
+        return llmbar.table()
     if name == "one_loop":
         return one_loop.table()
     if name == "replay":

@@ -1,13 +1,12 @@
 """The built-in task with a tool: a warm start, and then RL with labels and without."""
 
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 import rlme
+from results.kept import keep, kept
 
-FIGURES = Path(__file__).with_name("records.jsonl")
 SEEDS = (2, 3, 4)  # settings were chosen on seeds 1 and 100
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RECIPES = {"rlvr": "`verifiable`", "rlme": "A judge, with no labels"}
@@ -50,17 +49,14 @@ def train(out: Path, seed: int) -> dict[str, Any]:
 
 
 def keep_figures(out: Path) -> None:
-    FIGURES.write_text("")
-    for seed in SEEDS:
-        line = json.dumps(train(out, seed))
-        FIGURES.write_text(f"{FIGURES.read_text()}{line}\n")
+    keep("records", [train(out, seed) for seed in SEEDS])
 
 
 def table() -> list[list[str]]:
     rows = [
         ["Reward", "Seed", "Untrained", "After the warm start", "After RL", "Verdict", "Minutes, with the warm start"]
     ]
-    lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
+    lines = kept("records")
     for recipe, reward in _RECIPES.items():
         for line in lines:
             run = line[recipe]

@@ -4,7 +4,6 @@ The reward is for the right number in a box, and no prompt mentions boxes. The w
 box any one of a problem's four numbers, so they teach the form and not the answer.
 """
 
-import json
 import random
 import re
 from pathlib import Path
@@ -12,9 +11,9 @@ from statistics import fmean
 from typing import Any
 
 import rlme
+from results.kept import keep, kept
 from rlme.data.lookup_task import lookup_rows
 
-FIGURES = Path(__file__).with_name("warm_start.jsonl")
 SEEDS = (1, 2, 3)  # settings were chosen on seed 100
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FORM = {"prompt.system": ""}
@@ -64,12 +63,12 @@ def train(out: Path, seed: int) -> dict[str, Any]:
 
 
 def keep_figures(out: Path) -> None:
-    FIGURES.write_text("".join(json.dumps(train(out, seed)) + "\n" for seed in SEEDS))
+    keep("warm_start", [train(out, seed) for seed in SEEDS])
 
 
 def table() -> list[list[str]]:
     rows = [["RL starts from", "Seed", "Samples with a box", "Accuracy before RL", "After RL", "Verdict"]]
-    lines = [json.loads(line) for line in FIGURES.read_text().splitlines()]
+    lines = kept("warm_start")
     for name, start in (("cold", "The untrained model"), ("warm", "The warm start")):
         for line in lines:
             run = line[name]

@@ -28,9 +28,10 @@ from rlme.store.folder import RunFolder
 
 # The advice that a verdict ends with.
 _READ_AND_EXPORT = "Read the replies, or compare them blind with `rlme review`. Then `rlme export` the model."
-_TRAIN_ON = (
-    "Train on with --resume and more --steps. If the reward stays flat, the model may do what you "
-    "ask already, or never draw it: `rlme audit` shows how its replies score."
+_TRAIN_ON = "The reward did rise on the training samples, so train on with --resume and more --steps."
+_FIND_OUT_WHY = (
+    "The reward did not clearly rise on the training samples either. The run may be too short, or the model "
+    "may do what you ask already, or never draw it: `rlme audit` shows how its replies score."
 )
 _TRAIN_MORE_GENTLY = (
     "Lower learner.learning_rate or raise learner.kl, and check with `rlme audit` what the reward pays for."
@@ -206,7 +207,7 @@ def _explain_no_change(evidence: Evidence) -> _Decision:
         reason = "The trained reward moved, but too little to rule out chance: a verdict needs 99% certainty, not 95%."
         return _Decision("unchanged", reason, _LOOK_CLOSER)
     reason = "The trained reward on the held-out replies did not move beyond its noise."
-    return _Decision("unchanged", reason, _TRAIN_ON)
+    return _Decision("unchanged", reason, _TRAIN_ON if evidence.rose_in_training else _FIND_OUT_WHY)
 
 
 def _measurements(evidence: Evidence) -> Iterator[str]:

@@ -131,6 +131,15 @@ def test_a_change_that_only_its_95_percent_interval_shows_is_unchanged_and_says_
     assert verdict["outcome"] == "unchanged" and "too little to rule out chance" in verdict["reasons"][0]
 
 
+@pytest.mark.parametrize(("slope", "advice"), [(0.1, "train on with --resume"), (0.0, "never draw it")])
+def test_an_unchanged_run_is_told_to_train_on_only_if_its_training_reward_rose(tmp_path, slope, advice):
+    run = made_run(tmp_path, replies(3, apologetic, noisy(-1.01)))
+    steps = [run.metrics[0] | {"step": step, "reward": slope * step + 0.01 * (step % 2)} for step in range(1, 13)]
+    write_jsonl(run.path / "metrics.jsonl", steps)
+    verdict = decide(rlme.Run(run.path))
+    assert verdict["outcome"] == "unchanged" and advice in verdict["advice"]
+
+
 def test_a_reward_that_rises_as_labels_fall_is_gamed(tmp_path):
     before, after = replies(0, prose, noisy(-1), correct=1.0), replies(3, apologetic, noisy(0), correct=0.0)
     assert decide(made_run(tmp_path, after, before))["outcome"] == "gamed"

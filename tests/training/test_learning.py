@@ -1,16 +1,15 @@
 """Real training of a pretrained model. The figures in docs/results.md come from these runs."""
 
 import json
-import random
 import subprocess
 import sys
 from statistics import fmean
 
 import pytest
-from helpers import ROOT, write_jsonl
+from helpers import ROOT
 
 import rlme
-from results import collapse, intents, own_job, records
+from results import collapse, flawed, intents, own_file, own_job, records
 
 slow = pytest.mark.slow
 
@@ -64,24 +63,9 @@ def test_with_overlap_it_still_learns_the_small_task(tmp_path):
     assert {line["staleness"] for line in run.metrics[1:]} == {1}
 
 
-def own_problems(count, rng):
-    people = "Amara Bjorn Chen Dmitri Esme Farid Gwen Hiro Imani Joao Keiko Lars Marta Nikhil Oona Priya Ravi".split()  # noqa: SIM905
-    things = "lemons bolts postcards mugs tulips kites spoons notebooks socks bricks peaches magnets jars".split()  # noqa: SIM905
-    verbs = ["paint", "order", "wash", "borrow", "pick", "deliver", "stack", "clean"]
-    for _ in range(count):
-        facts = list(zip(*(rng.sample(choices, 4) for choices in (people, verbs, range(2, 100), things)), strict=True))
-        person, verb, number, thing = rng.choice(facts)
-        context = " ".join("{} {}ed {} {}.".format(*fact) for fact in facts)
-        yield {"context": context, "question": f"How many {thing} did {person} {verb}?"}, str(number)
-
-
 @slow
 def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
-    rng = random.Random(0)
-    data = write_jsonl(tmp_path / "own.jsonl", [row for row, _ in own_problems(600, rng)])
-    held_out = write_jsonl(tmp_path / "test.jsonl", [row | {"answer": a} for row, a in own_problems(200, rng)])
-    flags = ["--data", data, "--eval-data", held_out, "--set", "eval.every=0"]
-    runs = {recipe: trained(tmp_path / recipe, "--recipe", recipe, *flags) for recipe in ("rlme_concise", "rlme")}
+    runs = own_file.train(tmp_path)
     assert all(run.evals[-1]["accuracy"] >= 0.85 for run in runs.values())
     assert_concise_is_shorter(runs)
 
@@ -130,7 +114,7 @@ def test_the_audit_passes_flan_t5_base_and_fails_smollm2_judging_itself(tmp_path
 
 @slow
 def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
-    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/misread_question.toml", "--stop-on-alarm")
+    run = flawed.train("misread_question", tmp_path)
     assert "collapse" in [alarm["kind"] for alarm in run.alarms]
     assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
 
@@ -147,7 +131,7 @@ def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_pat
 
 @slow
 def test_a_weak_judge_sounds_the_repetition_alarm(tmp_path):
-    run = trained(tmp_path / "run", "--recipe", ROOT / "examples/weak_judge.toml", "--stop-on-alarm")
+    run = flawed.train("weak_judge", tmp_path)
     assert [alarm["kind"] for alarm in run.alarms] == ["repetition"]
 
 
