@@ -68,7 +68,7 @@ class Display(Printer):
 
     def progress(self, task: str, done: int, total: int) -> None:
         """Show how many of its prompts one task of an audit has got through."""
-        status = f"audit: {task}, {done} of {total} prompts done" if done else f"audit: {task}, for {total} prompts"
+        status = f"audit: {task}, {done} of {total} done" if done else f"audit: {task}, {total} to do"
         self.phase(status)
         if not self.console.is_terminal:
             self.say(status, "dim")

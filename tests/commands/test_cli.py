@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
@@ -50,6 +51,11 @@ def test_a_dry_run_says_what_was_chosen_and_loads_no_weights(cli, no_weights):
     assert outcome.status == 0
     for choice in ("flan-t5-base sees only the extracted answer", 'begun with "Answer:"', "200 held out", "engine  "):
         assert choice in outcome.out
+
+
+def test_the_version_is_the_packages(cli):
+    outcome = cli("--version")
+    assert (outcome.status, outcome.out) == (0, f"rlme {metadata.version('rlme')}\n")
 
 
 def test_help_and_import_load_no_heavy_library():

@@ -250,7 +250,7 @@ def test_without_evidence_the_word_is_not_shown_and_pairs_can_show_it(cli, job):
     flags, _ = job(understands)
     alone = cli("audit", *flags)
     assert alone.status == 0 and "not shown" in alone.out and "Fit" not in alone.out
-    assert "audit: judge the probes, for 6 prompts" in alone.out and "It pays for a canned refusal (100%)" in alone.out
+    assert "audit: judge the probes, 6 to do" in alone.out and "It pays for a canned refusal (100%)" in alone.out
     (report,) = cli("audit", *flags, "--pairs", "pairs.jsonl", "--json").lines
     assert (report["fit"], report["pairs"]["count"], report["pairs"]["agreement"]) == (True, 8, 1)
     assert report["pairs"]["low"] == pytest.approx(0.6756, abs=1e-3)  # Wilson's bound for 8 of 8
