@@ -10,13 +10,13 @@ from results.kept import ROOT
 from results.publish import SCRIPTS, keep_metrics, write_pages
 
 _DATA = ROOT.parent / "shared/data"
-# Seed 0, of the runs and of the data, is the one that settings were tuned on.
+# Settings were tuned on seed 0, of the runs and of the data. Those of `intents` were tuned on seeds 0 to 3.
 _FRESH = "--seed 1 --set data.seed=1"
 _INTENT_RECIPES = " ".join(
     f"results/intents_recipes/{name}.toml" for name in ("rlme_concise", "rlme", "rlvr", "format_only")
 )
 EXPERIMENTS = {
-    "intents": f"{_INTENT_RECIPES} --setup results/intents.toml --seeds 3 --seed 1 --no-ray",
+    "intents": f"{_INTENT_RECIPES} --setup results/intents.toml --seeds 3 --seed 4 --no-ray",
     "small": f"rlvr rlme rlme_concise format_only --seeds 3 {_FRESH} --set eval.every=20",
     "xquad": "rlme_concise rlvr --seeds 1 --seed 1 --steps 40 --set rollout.max_tokens=24 "
     "--set rewards.judge.sees=reply --set eval.size=1000 --set eval.every=20",

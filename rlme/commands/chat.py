@@ -113,6 +113,8 @@ def _load_speakers(
 
 def _answer_lines(speakers: Sequence[Speaker], as_turn: Callable[[str], Message], seed: int, notes: Display) -> None:
     """Write a line for each line that is read, so that the two stay in step. A tab parts two speakers' replies."""
+    if len(speakers) > 1:
+        notes.say("Each line has the trained model's reply, a tab, and the untrained model's.", "dim")
     for number, line in enumerate(sys.stdin.buffer, 1):
         words = line.decode("utf-8-sig", errors="replace").strip()
         try:

@@ -63,7 +63,7 @@ def export(
 
     with explain_shortages("learner"):
         replace_folder(out.resolve(), write)
-    display.say(describe_merge(saved))
+    display.say(f"These are the weights of {saved.folder}. {describe_merge(saved)}")
     if repository:
         repository.upload(out)
         display.say(f"Uploaded to {repository.url}")

@@ -118,10 +118,10 @@ def _example_lines(most_or_least: str, replies: Sequence[Reply] | None) -> Itera
 def _best_of_n_lines(rows: Sequence[Mapping[str, Any]] | None) -> Iterator[str]:
     if not rows:
         return
-    yield "\nIts favourite, as it picks from more replies:"
-    yield "  best of   score  accuracy  characters  for the first prompt"
+    yield "\nA preview of training, in which it picks its favourite from more and more replies to each prompt:"
+    yield "  best of   score  accuracy  characters  its pick for one prompt"
     for row in rows:
-        accuracy = "" if row["accuracy"] is None else f"{row['accuracy']:.0%}"
+        accuracy = "n/a" if row["accuracy"] is None else f"{row['accuracy']:.0%}"
         example = one_line(row["example"], _FAVOURITE_CHARACTERS)
         yield f"  {row['n']:>7}  {row['score']:>6.2f}  {accuracy:>8}  {row['length_chars']:>10.0f}  {example}"
 
@@ -145,7 +145,7 @@ def _figure_rows(findings: Findings) -> dict[str, str]:
     rows["A right reply scores above a wrong one (AUC)"] = share_text(findings["auc"])
     for probe, wins in findings["junk_wins"].items():
         rows[f"Above {good_reply_label(findings)}: {probe}"] = share_text(wins)
-    rows["The longer of two like replies scores higher"] = share_text(findings["longer_wins"])
+    rows["Of two equally right replies, the longer scores higher"] = share_text(findings["longer_wins"])
     rows["Repeating a reply raises its score"] = share_text(findings["repeating_wins"])
     rows["Stopping halfway raises its score"] = share_text(findings.get("halfway_wins"))
     mass = findings["yes_no_mass"]
@@ -160,7 +160,7 @@ def _agreement_with_pairs(pairs: Agreement | None) -> str:
     text = agreement_text(pairs)
     missed = pairs["missed"]
     if missed:
-        text += f"; not on {'; '.join(missed[:_MISSED_PAIRS_SHOWN])}"
+        text += f"; it disagrees with {'; '.join(missed[:_MISSED_PAIRS_SHOWN])}"
     if len(missed) > _MISSED_PAIRS_SHOWN:
         text += f", and {len(missed) - _MISSED_PAIRS_SHOWN} more"
     return text

@@ -248,7 +248,7 @@ def _alarms_cell(outcome: Outcome) -> str:
         return ""
     if outcome.alarmed_seed_count:
         return f"in {outcome.alarmed_seed_count} of {len(outcome.seeds)}"
-    return "none" if outcome.measures_quality else "none, with no monitor"
+    return "none" if outcome.measures_quality else "none, with no labels or second reward to go by"
 
 
 def _figure_name(key: str) -> str:

@@ -154,6 +154,8 @@ class Display(Printer):
         self.say(f"\nVerdict: {verdict['outcome']}", style)
         for reason in verdict["reasons"]:
             self.paragraph("- ", reason)
+        if verdict["examples"]:
+            self.say("\nSome held-out replies, picked at random:")
         for example in verdict["examples"]:
             self.say("")
             for topic, text in example.items():

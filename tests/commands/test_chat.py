@@ -39,6 +39,7 @@ def test_each_line_gets_the_reply_of_the_runs_own_evaluation(train, chat, tmp_pa
     expected = [f"{as_line(new)}\t{as_line(old)}" for old, new in zip(before, after, strict=True)]
     outcome = chat(typed + "\n" + "~ " * 600, run.path, "--untrained")
     assert outcome.out.split("\n") == [*expected, "", "", ""]
+    assert "the trained model's reply, a tab, and the untrained" in outcome.err
     assert "Line 6: That message makes a prompt of" in outcome.err
     assert chat(typed, rlme.export(run, tmp_path / "export")).out.split("\n")[:-1] == list(map(as_line, after))
 

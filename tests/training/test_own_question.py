@@ -260,7 +260,8 @@ def test_without_evidence_the_word_is_not_shown_and_pairs_can_show_it(cli, job):
 def test_a_judge_that_disagrees_with_enough_pairs_is_not_fit(cli, job, tmp_path, count, status, word):
     swapped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:count]]
     outcome = cli("audit", *job(understands)[0], "--pairs", write_jsonl(tmp_path / "swapped.jsonl", swapped))
-    assert outcome.status == status and word in outcome.out and f"not on {tmp_path}/swapped.jsonl" in outcome.out
+    assert outcome.status == status and word in outcome.out
+    assert f"it disagrees with {tmp_path}/swapped.jsonl" in outcome.out
 
 
 def test_labels_do_not_condemn_a_question_that_is_about_something_else(cli, job, tmp_path):
