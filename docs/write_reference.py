@@ -21,7 +21,8 @@ To change a setting, add `--set KEY=VALUE` to a command, as in `--set rollout.ma
 """
 _COMMANDS_HEAD = """# Commands
 
-This page lists every command and flag, as `rlme COMMAND --help` does. `rlme --version` prints the version. Each command that gives a result is also
+This page lists every command and flag, as `rlme COMMAND --help` does. `rlme --version` prints the version.
+Each command that gives a result is also
 [a Python function](python.md).
 """
 _API_HEAD = """# Python reference

@@ -1,4 +1,4 @@
-"""The figure and the table of the runs on BANKING77. Both show each seed apart, since the seeds differ widely."""
+"""The figure and the table of the runs on BANKING77. Both show each seed apart."""
 
 import json
 import textwrap
@@ -18,12 +18,13 @@ from rlme.reporting.charts import add_caption, save
 
 _FIGURE = ROOT / "docs/figures/intents.png"
 _CAPTION = (
-    "Greedy replies to 200 test messages of BANKING77 (Casanueva et al., CC BY 4.0). Each line is a seed.\n"
-    "The replies are those of seed 1, to the first message of each topic."
+    "BANKING77 (Casanueva et al., CC BY 4.0). Lines: the training samples of each seed, as a mean of 5 steps.\n"
+    "Dots: greedy replies to 200 test messages. Below: the first seed's replies to the first message of each topic."
 )
 _METHODS = {"format_only": "format_only", "rlvr": "RLVR", "rlme": "RLME", "rlme_concise": "RLME-Concise"}
 _COLOURS = {"format_only": "#e69f00", "rlvr": "#6b6b6b", "rlme": "#1f6fd0", "rlme_concise": "#e8559b"}
-_COLUMN_LEFTS = {"Customer's message": 0.0, "Label": 0.4, "Untrained": 0.52, "RLME": 0.7, "RLME-Concise": 0.86}
+_COLUMN_LEFTS = {"Customer's message": 0.0, "Label": 0.31, "Untrained": 0.4, "RLME": 0.6, "RLME-Concise": 0.8}
+_SMOOTHING_STEPS = 5
 _RIGHT, _WRONG = "#1b7f3b", "#c62828"
 
 
@@ -47,7 +48,7 @@ def draw(out: Path) -> None:
     panels = figure.subplot_mosaic([list(_METHODS), ["replies"] * len(_METHODS)], height_ratios=(1, 1.1))
     for recipe in _METHODS:
         _draw_seeds(panels[recipe], recipe, [Run(folder) for folder in sorted(out.glob(f"{recipe}-seed*"))])
-    panels["format_only"].set_ylabel("Held-out accuracy")
+    panels["format_only"].set_ylabel("Accuracy")
     _draw_replies(panels["replies"], _examples(out))
     add_caption(figure, _CAPTION)
     save(figure, _FIGURE)
@@ -55,8 +56,12 @@ def draw(out: Path) -> None:
 
 def _draw_seeds(panel: Axes, recipe: str, runs: Sequence[Run]) -> None:
     for run in runs:
-        steps, accuracies = ([line[key] for line in run.evals] for key in ("step", "accuracy"))
-        panel.plot(steps, accuracies, color=_COLOURS[recipe], marker="o")
+        sampled = [line["accuracy"] for line in run.metrics]
+        steps = range(_SMOOTHING_STEPS, len(sampled) + 1)
+        means = [fmean(sampled[step - _SMOOTHING_STEPS : step]) for step in steps]
+        panel.plot(steps, means, color=_COLOURS[recipe], alpha=0.6, linewidth=1)
+        for line in run.evals:
+            panel.plot(line["step"], line["accuracy"], color=_COLOURS[recipe], marker="o")
     panel.set(title=_METHODS[recipe], xlabel="Step", ylim=(0, 1))
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
@@ -64,8 +69,8 @@ def _draw_seeds(panel: Axes, recipe: str, runs: Sequence[Run]) -> None:
 
 def _examples(out: Path) -> list[dict[str, Any]]:
     """None is picked for being right."""
-    plain = BeforeAndAfter.of(Run(out / "rlme-seed1"))
-    concise = BeforeAndAfter.of(Run(out / "rlme_concise-seed1"))
+    plain = BeforeAndAfter.of(Run(min(out.glob("rlme-seed*"))))
+    concise = BeforeAndAfter.of(Run(min(out.glob("rlme_concise-seed*"))))
     labels = [json.loads(line)["answer"] for line in (out / "test.jsonl").read_text("utf-8").splitlines()]
     examples = []
     for topic in TOPICS.values():
@@ -84,5 +89,5 @@ def _draw_replies(panel: Axes, examples: Sequence[dict[str, Any]]) -> None:
             if not isinstance(text, str):
                 mark, colour = ("✓", _RIGHT) if text["correct"] else ("✗", _WRONG)
                 text = f'{mark} "{text["text"]}'  # the opening quote is the prompt's last character
-            shown = textwrap.shorten(text, 52)
-            panel.text(left, 0.76 - 0.16 * number, shown, color=colour, va="center", size=9.5, parse_math=False)
+            shown = textwrap.fill(text, 42 if left == 0 else 26, max_lines=2, placeholder=" …")
+            panel.text(left, 0.76 - 0.16 * number, shown, color=colour, va="center", size=9, parse_math=False)

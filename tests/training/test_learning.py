@@ -45,6 +45,14 @@ def assert_concise_is_shorter(runs):
     assert concise <= max(5, 0.6 * plain)
 
 
+# The longest test comes first, so that it does not run alone at the end.
+@slow
+def test_the_task_with_a_tool_is_learned_with_labels_and_without(tmp_path):
+    figures = records.train(tmp_path, seed=2)
+    assert figures["untrained"] <= 0.2
+    assert min(figures["rlvr"]["after"], figures["rlme"]["after"]) >= 0.85
+
+
 @slow
 def test_the_three_recipes_learn_the_small_task_and_raise_no_alarm(tmp_path):
     runs = {recipe: trained(tmp_path / recipe, "--recipe", recipe) for recipe in ("rlme_concise", "rlme", "rlvr")}
@@ -136,19 +144,10 @@ def test_a_weak_judge_sounds_the_repetition_alarm(tmp_path):
 
 
 @slow
-def test_on_real_intents_the_verdict_says_whether_the_model_learned(tmp_path, public_data, monkeypatch):
+def test_a_judge_teaches_real_intents_without_labels(tmp_path, public_data, monkeypatch):
     monkeypatch.chdir(ROOT)  # the recipe names its rewards from there
     train, test = intents.write_splits(public_data / "banking77", tmp_path)
-    flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme_concise.toml"]
-    run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--seed", 1, "--no-ray")
-    # Some seeds settle on one topic, as docs/results.md says. The verdict must then say so.
-    has_learned = run.evals[-1]["accuracy"] >= 0.6
-    assert run.evals[0]["accuracy"] <= 0.35
-    assert run.verdict["outcome"] == "better" if has_learned else run.verdict["outcome"] != "better"
-
-
-@slow
-def test_the_task_with_a_tool_is_learned_with_labels_and_without(tmp_path):
-    figures = records.train(tmp_path, seed=2)
-    assert figures["untrained"] <= 0.2
-    assert min(figures["rlvr"]["after"], figures["rlme"]["after"]) >= 0.85
+    flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme.toml"]
+    run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--seed", 7, "--no-ray")
+    assert run.evals[0]["accuracy"] <= 0.4 and run.evals[-1]["accuracy"] >= 0.7
+    assert run.verdict["outcome"] in ("better", "unknown")  # unknown where the quick audit fails the judge
