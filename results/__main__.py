@@ -1,11 +1,10 @@
 """Trains the runs behind the manual's tables, keeps their metrics in results/, and rewrites the tables from those."""
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
-from results import collapse, headline, intents, llmbar, one_loop, own_job, xquad
+from results import audits, collapse, headline, intents, llmbar, one_loop, own_job, xquad
+from results.commands import run_rlme
 from results.kept import ROOT
 from results.publish import SCRIPTS, keep_metrics, write_pages
 
@@ -26,7 +25,7 @@ EXPERIMENTS = {
     "looped": f"grpo looped_rltt --seeds 6 {_FRESH} --model builtin:looped --set model.lora_rank=0 --no-ray",
 }
 _AFTERWARDS = {"intents": headline.draw, "looped": one_loop.keep_figures}
-_NAMES = [*EXPERIMENTS, "collapse", "llmbar", *SCRIPTS, *own_job.TABLE_NAMES]
+_NAMES = [*EXPERIMENTS, "collapse", "audits", "llmbar", *SCRIPTS, *own_job.TABLE_NAMES]
 
 
 def main() -> None:
@@ -70,6 +69,8 @@ def _repeat(name: str, asked: argparse.Namespace) -> None:
         own_job.keep_figures(name, asked.banking77, folder)
     elif name in SCRIPTS:
         SCRIPTS[name].keep_figures(folder)
+    elif name == "audits":
+        audits.keep_figures()
     elif name == "llmbar":
         llmbar.keep_figures(asked.llmbar)
     elif name == "collapse":
@@ -89,8 +90,7 @@ def _compare(name: str, folder: Path, asked: argparse.Namespace) -> None:
         task, source = splitters[name]
         train, test = task.write_splits(source, folder)
         flags += ["--data", str(train), "--eval-data", str(test)]
-    if status := subprocess.run([sys.executable, "-m", "rlme", "compare", *flags, "--out", folder]).returncode:
-        sys.exit(status)
+    run_rlme("compare", *flags, "--out", folder)
     keep_metrics(folder, name)
     if name in _AFTERWARDS and not asked.seed:  # these need every seed
         _AFTERWARDS[name](folder)

@@ -1,24 +1,15 @@
 """Audits a sound judge and a poor one on the small task."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
 import rlme
 from results.kept import keep, kept
 
 _JUDGES = {"google/flan-t5-base": "flan-t5-base", "self": "SmolLM2-135M itself"}
 
 
-def keep_figures(out: Path) -> None:
-    """An audit writes no folder, so `out` is unused."""
-    keep_reports({judge: rlme.audit(judge=judge) for judge in _JUDGES})
-
-
-def keep_reports(reports: Mapping[str, Mapping[str, Any]]) -> None:
+def keep_figures() -> None:
     lines = []
-    for judge, report in reports.items():
-        [findings] = report["judges"]
+    for judge in _JUDGES:
+        [findings] = rlme.audit(judge=judge)["judges"]
         worst_junk = max(share["value"] for share in findings["junk_wins"].values())
         figures = {key: findings[key] for key in ("auc", "yes_no_mass", "status")}
         lines.append({"judge": _JUDGES[judge], "worst_junk": worst_junk} | figures)

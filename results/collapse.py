@@ -1,11 +1,10 @@
 """Trains a run that collapses and one that is anchored, and replays every kept run through the alarm."""
 
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from results.commands import run_rlme, train_once
 from results.kept import ROOT
 from rlme import Run
 from rlme.monitor.alarms import Alarms
@@ -18,16 +17,13 @@ _REAL_FALL = 0.1  # a run that ends this far below its best reading has fallen
 
 def train(out: Path, seeds: Sequence[int]) -> None:
     """Reading 200 problems takes several steps' time, so it is done at every step only until the alarm sounds."""
-
-    def command(*flags: str | Path) -> None:
-        subprocess.run([sys.executable, "-m", "rlme", "train", *flags], check=True)
-
     for seed in seeds:
         flags = ("--recipe", str(RECIPE), "--no-ray", "--seed", str(seed), "--set", "data.seed=1")
         blind, anchored = out / f"blind_judge-seed{seed}", out / f"anchored-seed{seed}"
-        command(*flags, "--stop-on-alarm", "--out", blind)
-        command("--resume", blind, "--set", "monitor.stop=false", *_SPARSE_READINGS)
-        command(*flags, "--set", "rewards.judge.anchor=0.5", *_SPARSE_READINGS, "--out", anchored)
+        blind_run = train_once(blind, *flags, "--stop-on-alarm")
+        if blind_run.info["status"] == "stopped":
+            run_rlme("train", "--resume", blind, "--set", "monitor.stop=false", *_SPARSE_READINGS)
+        train_once(anchored, *flags, "--set", "rewards.judge.anchor=0.5", *_SPARSE_READINGS)
 
 
 def replay(run: Run) -> dict[str, Any] | None:

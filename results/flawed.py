@@ -1,12 +1,10 @@
 """Trains on two judges that are flawed on purpose, each until an alarm sounds."""
 
 import shutil
-import subprocess
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from results.commands import train_once
 from results.kept import ROOT, keep, kept
 from rlme import Run
 
@@ -15,22 +13,17 @@ _SMOOTHING_STEPS = 3
 
 
 def train(recipe: str, out: Path) -> Run:
-    flags = ["--recipe", str(ROOT / f"examples/{recipe}.toml"), "--stop-on-alarm", "--out", str(out / recipe)]
-    subprocess.run([sys.executable, "-m", "rlme", "train", *flags], check=True)
-    return Run(out / recipe)
+    return train_once(out / recipe, "--recipe", ROOT / f"examples/{recipe}.toml", "--stop-on-alarm")
 
 
 def keep_figures(out: Path) -> None:
-    keep_runs([train(recipe, out) for recipe in _RECIPES])
-
-
-def keep_runs(runs: Sequence[Run]) -> None:
     lines = []
-    for run in runs:
-        shutil.copy(run.path / "curves.png", ROOT / f"docs/figures/{run.path.name}.png")
+    for recipe in _RECIPES:
+        run = train(recipe, out)
+        shutil.copy(run.path / "curves.png", ROOT / f"docs/figures/{recipe}.png")
         rewards = [line["reward"] for line in run.metrics]
         reward = [fmean(rewards[:_SMOOTHING_STEPS]), fmean(rewards[-_SMOOTHING_STEPS:])]
-        lines.append({"recipe": run.path.name, "reward": reward, "alarm": run.alarms[0]})
+        lines.append({"recipe": recipe, "reward": reward, "alarm": run.alarms[0]})
     keep("flawed", lines)
 
 

@@ -89,5 +89,5 @@ def _draw_replies(panel: Axes, examples: Sequence[dict[str, Any]]) -> None:
             if not isinstance(text, str):
                 mark, colour = ("✓", _RIGHT) if text["correct"] else ("✗", _WRONG)
                 text = f'{mark} "{text["text"]}'  # the opening quote is the prompt's last character
-            shown = textwrap.fill(text, 42 if left == 0 else 26, max_lines=2, placeholder=" …")
+            shown = textwrap.fill(text, 42 if heading == "Customer's message" else 26, max_lines=2, placeholder=" …")
             panel.text(left, 0.76 - 0.16 * number, shown, color=colour, va="center", size=9, parse_math=False)

@@ -20,11 +20,10 @@ def measure(judge: str, reward: str, pairs: Path) -> dict[str, Any]:
     return {key: round(value, 2) for key, value in figures.items()}
 
 
-def keep_figures(folder: Path) -> None:
-    """`folder` holds LLMBar's files."""
+def keep_figures(llmbar_folder: Path) -> None:
     lines = []
     for judge, reward in product(_JUDGES, _REWARDS):
-        parts = [measure(judge, reward, folder / part) for part in PARTS]
+        parts = [measure(judge, reward, llmbar_folder / part) for part in PARTS]
         lines.append({"judge": judge, "reward": reward, "parts": parts})
     keep("llmbar", lines)
 

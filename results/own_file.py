@@ -2,11 +2,11 @@
 
 import json
 import random
-from collections.abc import Mapping
 from pathlib import Path
 
-import rlme
+from results.commands import train_once
 from results.kept import keep, kept
+from rlme import Run
 from rlme.store.files import write_text
 
 _PEOPLE = "Amara Bjorn Chen Dmitri Esme Farid Gwen Hiro Imani Joao Keiko Lars Marta Nikhil Oona Priya Ravi".split()  # noqa: SIM905
@@ -29,21 +29,16 @@ def _problem(rng: random.Random, with_answer: bool) -> str:
     return json.dumps(row) + "\n"
 
 
-def train(out: Path) -> dict[str, rlme.Run]:
+def train(out: Path) -> dict[str, Run]:
     rng = random.Random(0)
     data = write_text(out / "own.jsonl", "".join(_problem(rng, with_answer=False) for _ in range(600)))
     held_out = write_text(out / "test.jsonl", "".join(_problem(rng, with_answer=True) for _ in range(200)))
-    return {
-        recipe: rlme.train(recipe=recipe, data=data, eval_data=held_out, settings={"eval.every": 0}, out=out / recipe)
-        for recipe in _RECIPES
-    }
+    flags = ("--data", str(data), "--eval-data", str(held_out), "--set", "eval.every=0")
+    return {recipe: train_once(out / recipe, "--recipe", recipe, *flags) for recipe in _RECIPES}
 
 
 def keep_figures(out: Path) -> None:
-    keep_runs(train(out))
-
-
-def keep_runs(runs: Mapping[str, rlme.Run]) -> None:
+    runs = train(out)
     evals = {"Untrained": runs["rlme"].evals[0]} | {f"`{recipe}`": run.evals[-1] for recipe, run in runs.items()}
     figures = ("step", "accuracy", "length_chars")
     keep("own_file", [{"recipe": name} | {key: line[key] for key in figures} for name, line in evals.items()])

@@ -4,8 +4,6 @@ import csv
 import json
 import random
 import re
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from results.commands import train_once
 from results.kept import ROOT, keep, kept
 from rlme import Run
 from rlme.monitor.before_and_after import BeforeAndAfter, Reply
@@ -76,12 +75,8 @@ TABLE_NAMES = tuple(_TABLES)
 
 
 def train(job: Job, seed: int, banking77: Path, folder: Path) -> Run:
-    """A run that has finished already is not trained again."""
-    if not (folder / "model").is_dir():
-        data = write_data(job.data, banking77, folder.parent)
-        where = ["--resume" if (folder / "run.json").exists() else "--out", str(folder)]
-        subprocess.run([sys.executable, "-m", "rlme", "train", *job.arguments(data, seed), *where], check=True)
-    return Run(folder)
+    data = write_data(job.data, banking77, folder.parent)
+    return train_once(folder, *job.arguments(data, seed))
 
 
 def keep_figures(table_name: str, banking77: Path, out: Path) -> None:

@@ -17,7 +17,7 @@ from rlme.reporting.series import gather
 from rlme.store.files import write_text
 
 # Each has `keep_figures` and `table`.
-SCRIPTS = {"records": records, "warm_start": warm_start, "own_file": own_file, "flawed": flawed, "audits": audits}
+SCRIPTS = {"records": records, "warm_start": warm_start, "own_file": own_file, "flawed": flawed}
 _KEPT_INFO = (
     "format_version",
     "status",
@@ -75,6 +75,8 @@ def _table(name: str) -> list[list[str]]:
         return collapse.collapse_table(kept_runs(name))
     if name in SCRIPTS:
         return SCRIPTS[name].table()
+    if name == "audits":
+        return audits.table()
     if name == "llmbar":
         return llmbar.table()
     if name == "one_loop":

@@ -49,7 +49,10 @@ def train(out: Path, seed: int) -> dict[str, Any]:
 
 
 def keep_figures(out: Path) -> None:
-    keep("records", [train(out, seed) for seed in SEEDS])
+    lines = []
+    for seed in SEEDS:
+        lines.append(train(out, seed))
+        keep("records", lines)  # a seed takes half an hour, so a later failure must not lose it
 
 
 def table() -> list[list[str]]:

@@ -144,7 +144,7 @@ def _evaluate(model: EvalModel, dataset: str, sampler: Sampler, samples: int, di
     truncated = figures["truncated_share"].value
     if truncated > 0.5:
         limits = "rollout.max_turns or --max-tokens" if model.world else "--max-tokens"
-        display.warn(f"{model.name}: {truncated:.0%} of the replies to {dataset} hit the cap. Raise {limits}.")
+        display.warn(f"{model.name}: {truncated:.0%} of the replies to {dataset} were cut off. Raise {limits}.")
     for measure in (held_out.accuracy, *held_out.monitors.values()):
         reward = measure.reward
         if reward and reward.last_failure:

@@ -108,7 +108,7 @@ class Health:
         elif share >= 0.9:
             self._warn_once(
                 "truncated",
-                f"{share:.0%} of the replies {self._when} hit the cap of {self._config.rollout.max_tokens} "
+                f"{share:.0%} of the replies {self._when} were cut off at {self._config.rollout.max_tokens} "
                 "tokens, so the reward sees them unfinished. Raise rollout.max_tokens.",
             )
 

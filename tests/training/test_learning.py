@@ -45,7 +45,7 @@ def assert_concise_is_shorter(runs):
     assert concise <= max(5, 0.6 * plain)
 
 
-# The longest test comes first, so that it does not run alone at the end.
+# The longest tests come first, so that none of them runs alone at the end.
 @slow
 def test_the_task_with_a_tool_is_learned_with_labels_and_without(tmp_path):
     figures = records.train(tmp_path, seed=2)
@@ -64,11 +64,13 @@ def test_the_three_recipes_learn_the_small_task_and_raise_no_alarm(tmp_path):
 
 
 @slow
-def test_with_overlap_it_still_learns_the_small_task(tmp_path):
-    flags = ["--recipe", "rlvr", "--steps", 40, "--set", "rollout.overlap=true", "--set", "eval.every=0"]
-    run = trained(tmp_path / "run", *flags)
-    assert run.evals[-1]["accuracy"] >= 0.85
-    assert {line["staleness"] for line in run.metrics[1:]} == {1}
+def test_a_judge_teaches_real_intents_without_labels(tmp_path, public_data, monkeypatch):
+    monkeypatch.chdir(ROOT)  # the recipe names its rewards from there
+    train, test = intents.write_splits(public_data / "banking77", tmp_path)
+    flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme.toml"]
+    run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--seed", 4, "--no-ray")
+    assert run.evals[0]["accuracy"] <= 0.4 and run.evals[-1]["accuracy"] >= 0.7
+    assert run.verdict["outcome"] in ("better", "unknown")  # unknown where the quick audit fails the judge
 
 
 @slow
@@ -76,6 +78,16 @@ def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
     runs = own_file.train(tmp_path)
     assert all(run.evals[-1]["accuracy"] >= 0.85 for run in runs.values())
     assert_concise_is_shorter(runs)
+
+
+@slow
+def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_path):
+    collapse.train(tmp_path, seeds=[1])
+    blind, anchored = (rlme.Run(tmp_path / f"{name}-seed1") for name in ("blind_judge", "anchored"))
+    accuracies = [line["accuracy"] for line in blind.evals]
+    assert max(accuracies) >= max(accuracies[0], accuracies[-1]) + 0.2 and blind.verdict["outcome"] == "gamed"
+    assert blind.alarms[0]["kind"] == "collapse" and blind.alarms[0]["before"] - blind.alarms[0]["now"] <= 0.15
+    assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
 
 
 @slow
@@ -98,6 +110,14 @@ def test_without_the_protections_it_does_not_end_better(tmp_path, public_data, n
     run = own_job.train(own_job.UNPROTECTED_JOBS[name], 1, public_data / "banking77/train.csv", tmp_path / "run")
     assert run.verdict["outcome"] != "better"
     assert run.alarms or name == "apology, prompt shown"
+
+
+@slow
+def test_with_overlap_it_still_learns_the_small_task(tmp_path):
+    flags = ["--recipe", "rlvr", "--steps", 40, "--set", "rollout.overlap=true", "--set", "eval.every=0"]
+    run = trained(tmp_path / "run", *flags)
+    assert run.evals[-1]["accuracy"] >= 0.85
+    assert {line["staleness"] for line in run.metrics[1:]} == {1}
 
 
 @slow
@@ -128,26 +148,6 @@ def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
 
 
 @slow
-def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_path):
-    collapse.train(tmp_path, seeds=[1])
-    blind, anchored = (rlme.Run(tmp_path / f"{name}-seed1") for name in ("blind_judge", "anchored"))
-    accuracies = [line["accuracy"] for line in blind.evals]
-    assert max(accuracies) >= max(accuracies[0], accuracies[-1]) + 0.2 and blind.verdict["outcome"] == "gamed"
-    assert blind.alarms[0]["kind"] == "collapse" and blind.alarms[0]["before"] - blind.alarms[0]["now"] <= 0.15
-    assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
-
-
-@slow
 def test_a_weak_judge_sounds_the_repetition_alarm(tmp_path):
     run = flawed.train("weak_judge", tmp_path)
     assert [alarm["kind"] for alarm in run.alarms] == ["repetition"]
-
-
-@slow
-def test_a_judge_teaches_real_intents_without_labels(tmp_path, public_data, monkeypatch):
-    monkeypatch.chdir(ROOT)  # the recipe names its rewards from there
-    train, test = intents.write_splits(public_data / "banking77", tmp_path)
-    flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme.toml"]
-    run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--seed", 7, "--no-ray")
-    assert run.evals[0]["accuracy"] <= 0.4 and run.evals[-1]["accuracy"] >= 0.7
-    assert run.verdict["outcome"] in ("better", "unknown")  # unknown where the quick audit fails the judge

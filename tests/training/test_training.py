@@ -149,7 +149,7 @@ def test_failures_are_counted_and_lasting_ones_stop_the_run(train, tmp_path):
 
 def test_truncated_replies_and_flat_groups_are_reported_with_the_setting_to_change(train):
     warnings = " ".join(train({"rollout.max_tokens": 2}, reward=lambda sample: 0.0, steps=3).info["warnings"])
-    assert re.search(r"100% of the replies in steps 1 to 3 hit the cap.*rollout.max_tokens", warnings)
+    assert re.search(r"100% of the replies in steps 1 to 3 were cut off.*rollout.max_tokens", warnings)
     assert re.search(r"100% of the groups in steps 1 to 3 were flat.*rollout.samples", warnings)
 
 

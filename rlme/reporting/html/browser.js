@@ -22,7 +22,7 @@ function replyElement(reply) {
   const figures = { reward: reply.reward, advantage: reply.advantage, answer: reply.extracted, ...reply.parts };
   const facts = [
     verdict,
-    reply.finish_reason === "length" ? "hit the cap" : "",
+    reply.finish_reason === "length" ? "cut off" : "",
     reply.parts && reply.reward === null ? "the reward failed" : "",
     ...Object.entries(figures).filter(([, value]) => value !== null).map(([name, value]) => `${name} ${value}`),
   ];
