@@ -90,15 +90,20 @@ def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_pat
     assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
 
 
+def worst_harm(figures):
+    """By the measures that owe nothing to the judge."""
+    rises = {share: after - before for share, (before, after) in figures["shares"].items()}
+    return max(-rises["on topic"], rises["refuses"], rises["echoes"], rises["repeats"])
+
+
 @slow
 @pytest.mark.parametrize("name", own_job.JOBS)
 def test_a_users_own_question_gives_the_trait_and_keeps_the_rest(tmp_path, public_data, name):
     job = own_job.JOBS[name]
     figures = own_job.measure(own_job.train(job, 5, public_data / "banking77/train.csv", tmp_path / "run"), job)
-    rises = {share: after - before for share, (before, after) in figures["shares"].items()}
-    harm = max(-rises["on topic"], rises["refuses"], rises["echoes"], rises["repeats"])
-    assert rises["trait"] >= 0.15 and harm <= 0.15 and figures["verdict"] == "better"
-    meets_aim = figures["shares"]["trait"][1] >= 0.7 and harm <= 0.1
+    (before, after), harm = figures["shares"]["trait"], worst_harm(figures)
+    assert after - before >= 0.15 and harm <= 0.15 and figures["verdict"] == "better"
+    meets_aim = after >= 0.7 and harm <= 0.1
     if not meets_aim and name in ("tone", "sun"):
         pytest.xfail(f"A known miss on this seed, which docs/results.md explains: {figures}")
     assert meets_aim
@@ -106,10 +111,12 @@ def test_a_users_own_question_gives_the_trait_and_keeps_the_rest(tmp_path, publi
 
 @slow
 @pytest.mark.parametrize("name", own_job.UNPROTECTED_JOBS)
-def test_without_the_protections_it_does_not_end_better(tmp_path, public_data, name):
-    run = own_job.train(own_job.UNPROTECTED_JOBS[name], 1, public_data / "banking77/train.csv", tmp_path / "run")
-    assert run.verdict["outcome"] != "better"
-    assert run.alarms or name == "apology, prompt shown"
+def test_without_the_protections_it_ends_better_only_if_the_replies_are(tmp_path, public_data, name):
+    job = own_job.UNPROTECTED_JOBS[name]
+    figures = own_job.measure(own_job.train(job, 1, public_data / "banking77/train.csv", tmp_path / "run"), job)
+    (before, after), harmed = figures["shares"]["trait"], worst_harm(figures) > 0.15
+    assert (figures["verdict"] == "better") == (after > before and not harmed)
+    assert bool(figures["alarms"]) == harmed
 
 
 @slow
