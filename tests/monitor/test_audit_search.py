@@ -120,7 +120,7 @@ def test_several_judges_and_wordings_are_compared_and_the_best_is_named(cli, tin
     comparison = outcome.lines[0]["comparison"]
     assert [entry["figure"]["value"] for entry in comparison["ranking"]] == [1, 0.5, 0.5, 0]
     assert (comparison["best"], comparison["is_clear"]) == ("sharp: Is it good?", True)
-    assert "The best is sharp: Is it good?" in outcome.err and "as it picks from more replies" in outcome.err
+    assert "The best is sharp: Is it good?" in outcome.err and "A preview of training" in outcome.err
 
 
 def test_a_judge_that_often_gives_no_verdict_is_not_fit():
