@@ -41,7 +41,7 @@ test: .venv/ready
 
 # Each real run takes about 6 GB of memory.
 test-slow: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m "slow and not vllm" $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --maxschedchunk 1 -m "slow and not vllm" $(ARGS)
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/pytest -m "vllm and not slow" $(ARGS)

@@ -157,3 +157,8 @@ def public_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("GSM8K, MATH-500, XQuAD and BANKING77 are not in ../shared/data")
     return SHARED_DATA
+
+
+def pytest_collection_modifyitems(items):
+    """Start the real training runs first, so that the short tests fill the gaps and both workers end together."""
+    items.sort(key=lambda item: not (item.path.name == "test_learning.py" and item.get_closest_marker("slow")))

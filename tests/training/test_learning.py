@@ -47,6 +47,16 @@ def assert_concise_is_shorter(runs):
 
 # The longest tests come first, so that none of them runs alone at the end.
 @slow
+def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_path):
+    collapse.train(tmp_path, seeds=[1])
+    blind, anchored = (rlme.Run(tmp_path / f"{name}-seed1") for name in ("blind_judge", "anchored"))
+    accuracies = [line["accuracy"] for line in blind.evals]
+    assert max(accuracies) >= max(accuracies[0], accuracies[-1]) + 0.2 and blind.verdict["outcome"] == "gamed"
+    assert blind.alarms[0]["kind"] == "collapse" and blind.alarms[0]["before"] - blind.alarms[0]["now"] <= 0.15
+    assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
+
+
+@slow
 def test_the_task_with_a_tool_is_learned_with_labels_and_without(tmp_path):
     figures = records.train(tmp_path, seed=2)
     assert figures["untrained"] <= 0.2
@@ -78,16 +88,6 @@ def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
     runs = own_file.train(tmp_path)
     assert all(run.evals[-1]["accuracy"] >= 0.85 for run in runs.values())
     assert_concise_is_shorter(runs)
-
-
-@slow
-def test_a_blind_judge_collapses_and_is_caught_and_anchoring_prevents_it(tmp_path):
-    collapse.train(tmp_path, seeds=[1])
-    blind, anchored = (rlme.Run(tmp_path / f"{name}-seed1") for name in ("blind_judge", "anchored"))
-    accuracies = [line["accuracy"] for line in blind.evals]
-    assert max(accuracies) >= max(accuracies[0], accuracies[-1]) + 0.2 and blind.verdict["outcome"] == "gamed"
-    assert blind.alarms[0]["kind"] == "collapse" and blind.alarms[0]["before"] - blind.alarms[0]["now"] <= 0.15
-    assert anchored.evals[-1]["accuracy"] >= max(accuracies) and anchored.alarms == []
 
 
 def worst_harm(figures):
