@@ -13,7 +13,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import NormalDist, fmean, median, pstdev, variance
+from statistics import NormalDist, fmean, median, pstdev
 from typing import NamedTuple
 
 import numpy
@@ -182,10 +182,12 @@ def has_risen(rewards: Sequence[float]) -> bool:
     third = len(rewards) // 3
     if third < _SMOOTHING_STEPS:
         return False
-    early = rewards[:third]
-    late = rewards[-third:]
-    standard_error = math.sqrt((variance(early) + variance(late)) / third)
-    return fmean(late) - fmean(early) > _STANDARD_ERRORS * standard_error
+    gain = fmean(rewards[-third:]) - fmean(rewards[:third])
+    # Noise is read from the jumps between steps, since the rewards' spread would count a quick rise as noise.
+    # Their median will not do: it is zero where most steps earn nothing.
+    step_variance = fmean((following - previous) ** 2 for previous, following in pairwise(rewards)) / 2
+    standard_error = math.sqrt(2 * step_variance / third)
+    return gain > _STANDARD_ERRORS * standard_error
 
 
 def reward_over(change: Change, rewards: Mapping[int, float]) -> RewardTrend | None:

@@ -11,6 +11,7 @@ import sys
 import termios
 import time
 
+import numpy
 import pytest
 from helpers import read_jsonl, write_jsonl, write_run
 from rlme.rewards import Judge
@@ -21,6 +22,7 @@ from rlme.data.pairs import read_pairs
 from rlme.monitor.alarms import Alarms
 from rlme.monitor.intervals import paired
 from rlme.monitor.signs import find_signs
+from rlme.monitor.trends import has_risen
 from rlme.monitor.verdict import decide
 
 COUNT = 40
@@ -82,6 +84,21 @@ def test_each_sign_sounds_once_and_makes_a_gain_gamed_and_no_gain_worse(tmp_path
     assert decide(made_run(tmp_path, after))["outcome"] == "gamed"
     (tmp_path / "flat").mkdir()
     assert decide(made_run(tmp_path / "flat", replies(3, goal=noisy(-1), **GAMING[kind])))["outcome"] == "worse"
+
+
+@pytest.mark.parametrize("steps_to_the_top", [3, 6, 15, 30])
+def test_a_reward_that_rose_only_in_training_is_gamed_however_soon_it_rose(tmp_path, steps_to_the_top):
+    run = made_run(tmp_path, replies(3, goal=noisy(-1), **GAMING["echo"]))
+    rewards = [min(1, step / steps_to_the_top) for step in range(30)]
+    write_jsonl(run.path / "metrics.jsonl", [{"step": step, "reward": value} for step, value in enumerate(rewards, 1)])
+    assert decide(run)["outcome"] == "gamed"
+
+
+@pytest.mark.parametrize("steps", [9, 30, 100])
+@pytest.mark.parametrize("success_rate", [0.01, 0.5])
+def test_noise_seldom_passes_for_a_rise_in_training(steps, success_rate):
+    rewards = numpy.random.default_rng(1).binomial(32, success_rate, size=(1000, steps)) / 32
+    assert sum(map(has_risen, rewards.tolist())) <= 20
 
 
 @pytest.mark.parametrize("kind", GAMING)
