@@ -18,8 +18,9 @@ from rlme.reporting.charts import add_caption, save
 
 _FIGURE = ROOT / "docs/figures/intents.png"
 _CAPTION = (
-    "BANKING77 (Casanueva et al., CC BY 4.0). Lines: the training samples of each seed, as a mean of 5 steps.\n"
-    "Dots: greedy replies to 200 test messages. Below: the first seed's replies to the first message of each topic."
+    "BANKING77 (Casanueva et al., CC BY 4.0). Lines: accuracy during training, for each seed, as a mean of 5 steps.\n"
+    "Dots: accuracy on 200 test messages. Below: the first seed's replies to the first message of each topic.\n"
+    "On that seed RLME-Concise did not learn to stop. ↵ is a line break."
 )
 _METHODS = {"format_only": "format_only", "rlvr": "RLVR", "rlme": "RLME", "rlme_concise": "RLME-Concise"}
 _COLOURS = {"format_only": "#e69f00", "rlvr": "#6b6b6b", "rlme": "#1f6fd0", "rlme_concise": "#e8559b"}
@@ -89,5 +90,6 @@ def _draw_replies(panel: Axes, examples: Sequence[dict[str, Any]]) -> None:
             if not isinstance(text, str):
                 mark, colour = ("✓", _RIGHT) if text["correct"] else ("✗", _WRONG)
                 text = f'{mark} "{text["text"]}'  # the opening quote is the prompt's last character
+                text = text.replace("\n", "↵")
             shown = textwrap.fill(text, 42 if heading == "Customer's message" else 26, max_lines=2, placeholder=" …")
             panel.text(left, 0.76 - 0.16 * number, shown, color=colour, va="center", size=9, parse_math=False)
