@@ -79,7 +79,8 @@ def test_a_judge_teaches_real_intents_without_labels(tmp_path, public_data, monk
     train, test = intents.write_splits(public_data / "banking77", tmp_path)
     flags = ["--setup", "results/intents.toml", "--recipe", "results/intents_recipes/rlme.toml"]
     run = trained(tmp_path / "run", *flags, "--data", train, "--eval-data", test, "--seed", 4, "--no-ray")
-    assert run.evals[0]["accuracy"] <= 0.4 and run.evals[-1]["accuracy"] >= 0.7
+    assert run.evals[0]["accuracy"] <= 0.4
+    assert run.evals[-1]["accuracy"] >= 0.77  # 80% of the way from format_only to RLVR, in docs/results.md
     assert run.verdict["outcome"] in ("better", "unknown")  # unknown where the quick audit fails the judge
 
 
@@ -88,6 +89,13 @@ def test_they_learn_from_a_users_own_file_with_no_answers(tmp_path):
     runs = own_file.train(tmp_path)
     assert all(run.evals[-1]["accuracy"] >= 0.85 for run in runs.values())
     assert_concise_is_shorter(runs)
+
+
+@slow
+def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
+    run = flawed.train("misread_question", tmp_path)
+    assert "collapse" in [alarm["kind"] for alarm in run.alarms]
+    assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
 
 
 def worst_harm(figures):
@@ -145,13 +153,6 @@ def test_the_audit_passes_flan_t5_base_and_fails_smollm2_judging_itself(tmp_path
     done = command("audit", "--judge", judge, "--json", check=False)
     (tmp_path / "audit.json").write_bytes(done.stdout)
     assert (json.loads(done.stdout)["fit"], done.returncode) == (fit, int(not fit))
-
-
-@slow
-def test_a_misread_question_sounds_the_collapse_alarm(tmp_path):
-    run = flawed.train("misread_question", tmp_path)
-    assert "collapse" in [alarm["kind"] for alarm in run.alarms]
-    assert run.best["value"] > run.evals[-1]["accuracy"] + 0.15
 
 
 @slow
